@@ -1,0 +1,1 @@
+"""Pure functions from traces to figures, and from two sets of figures to differences."""

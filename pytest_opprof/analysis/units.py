@@ -1,0 +1,44 @@
+"""Figures as people read them: three significant digits and a unit."""
+
+from __future__ import annotations
+
+
+def _scaled(value: float, units: tuple[str, ...]) -> str:
+    for unit in units[:-1]:
+        if abs(value) < 999.5:
+            return f"{value:.3g} {unit}"
+        value /= 1000
+    return f"{value:.3g} {units[-1]}" if abs(value) < 999.5 else f"{value:.0f} {units[-1]}"
+
+
+def format_us(time_us: float) -> str:
+    return _scaled(round(time_us, 3), ("us", "ms", "s"))
+
+
+def format_bytes(size_bytes: float) -> str:
+    return _scaled(size_bytes, ("B", "kB", "MB", "GB", "TB"))
+
+
+def format_flops(flops: float) -> str:
+    return _scaled(flops, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+
+
+def format_change(fraction: float) -> str:
+    percent = fraction * 100
+    text = f"{percent:+.1f}%" if abs(percent) < 9.95 else f"{percent:+.0f}%"
+    return "+0.0%" if text == "-0.0%" else text
+
+
+def format_metric(metric: str, value: float) -> str:
+    """A value of a metric or budget, whose name carries the unit."""
+    if metric.endswith("_us"):
+        return format_us(value)
+    if metric.endswith("_bytes"):
+        return format_bytes(value)
+    if metric.endswith("flops"):
+        return format_flops(value)
+    return f"{value:g}"
+
+
+def plural(count: float, noun: str, nouns: str = "") -> str:
+    return f"{count:g} {noun if count == 1 else nouns or noun + 's'}"

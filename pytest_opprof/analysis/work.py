@@ -1,0 +1,54 @@
+"""What one step does, counted. These types are part of the baseline format."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+COUNTS = (
+    "flops",
+    "allocated_bytes",
+    "peak_bytes",
+    "retained_bytes",
+    "kernel_count",
+    "syncs",
+    "graph_breaks",
+    "recompiles",
+)
+
+
+class Count(NamedTuple):
+    """A count over the profiled steps. Usually all three are equal."""
+
+    low: int
+    median: int
+    high: int
+
+
+class Row(Struct, omit_defaults=True):
+    """One operator, kernel or region. Figures are per step and include what it calls."""
+
+    name: str
+    calls: float
+    time_us: float  # under the profiler: it explains a verdict and never decides one
+    flops: int = 0
+    allocated_bytes: int = 0
+    shape: str = ""  # of the costliest call's first tensor, such as "[4, 128, 512]"
+    dtype: str = ""
+    module: str = ""  # such as "blocks.*.attn"
+    source: str = ""  # such as "model.py:41"
+    code: str = ""  # the text of that line
+
+
+class Work(Struct, omit_defaults=True):
+    counts: dict[str, Count]  # keys from COUNTS; one that could not be counted is absent
+    ops: list[Row] = []  # the operators that the user's code called, not their inner ones
+    kernels: list[Row] = []
+    regions: list[Row] = []
+    uncounted: list[str] = []  # operators that may do arithmetic and have no FLOP formula
+    break_reasons: list[str] = []
+
+    def median(self, count: str) -> int | None:
+        found = self.counts.get(count)
+        return None if found is None else found.median

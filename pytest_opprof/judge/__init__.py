@@ -1,0 +1,1 @@
+"""Pure statistics, budgets and the verdict."""

@@ -1,0 +1,52 @@
+"""The judge's answer for one measurement: everything that a renderer may show."""
+
+from __future__ import annotations
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from pytest_opprof.analysis.culprits import Culprit
+from pytest_opprof.analysis.work import Work
+
+Verdict = Literal[
+    "over_budget", "regressed", "unmeasured", "inconclusive", "new", "improved", "unchanged"
+]
+WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
+
+
+class Result(Struct, kw_only=True):
+    test: str  # pytest's node id
+    name: str | None = None  # of the measurement, where a test has several
+    device: str = "cpu"
+    conditions: str = ""  # such as "cpu, 1 thread"
+    verdict: Verdict
+    fails: bool = False
+    metric: str | None = None  # what decided: "time_us", "wall_us", "speedup" or a count's name
+    reason: str = ""  # one sentence with the figures, without the verdict's word
+    notes: list[str] = []  # further sentences: changed counts, caveats, what to try
+    processes: int = 0
+    budgets: dict[str, float] = {}  # by marker argument, such as {"budget_us": 800}
+    tolerance: float | None = None  # for time, as a fraction
+    time_us: float | None = None
+    wall_us: float | None = None
+    baseline_us: float | None = None
+    change: float | None = None  # 0.28 is 28% slower
+    change_interval: tuple[float, float] | None = None
+    speedup: float | None = None
+    speedup_interval: tuple[float, float] | None = None
+    samples_us: list[list[float]] = []  # step times, one list per process
+    baseline_samples_us: list[list[float]] = []
+    work: Work | None = None
+    baseline_work: Work | None = None
+    culprits: list[Culprit] = []  # likeliest first
+    stored: bool = False  # this run wrote it as the new baseline
+
+    @property
+    def label(self) -> str:
+        return self.test if self.name is None else f"{self.test} ({self.name})"
+
+    @property
+    def flops_per_s(self) -> float | None:
+        flops = self.work and self.work.median("flops")
+        return flops / self.time_us * 1e6 if flops and self.time_us else None

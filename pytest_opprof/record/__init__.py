@@ -1,0 +1,1 @@
+"""Runs steps under the clock and the profiler. The only package that knows torch."""

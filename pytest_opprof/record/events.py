@@ -1,0 +1,90 @@
+"""Turns the profiler's raw events into the trace model.
+
+Raw events are nine times quicker to read than `events()`, and torch's own export can be invalid
+JSON. They are undocumented, so this is the only file that touches them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_opprof.trace.model import Allocation, Event, Inputs, Kind, Lane, Trace
+
+_KINDS = {
+    "cpu_op": Kind.OP,
+    "user_annotation": Kind.REGION,
+    "python_function": Kind.PYTHON,
+    "kernel": Kind.KERNEL,
+    "gpu_memcpy": Kind.COPY,
+    "gpu_memset": Kind.FILL,
+}
+
+
+def read_profile(profile: Any) -> Trace:
+    """The cycle that a `torch.profiler.profile` has just finished."""
+    trace = Trace()
+    lanes: dict[tuple[bool, int, int], int] = {}
+    for raw in profile.profiler.kineto_results.events():
+        name = _name(raw)
+        on_device = raw.device_type().name != "CPU"
+        is_memory = name == "[memory]"
+        # A memory event carries the device of its block, but happens on a host thread.
+        on_stream = on_device and not is_memory
+        key = (on_stream, raw.device_index() if on_stream else 0, raw.device_resource_id())
+        if (lane := lanes.get(key)) is None:
+            lane = lanes[key] = len(trace.lanes)
+            trace.lanes.append(_lane(trace, *key))
+        if is_memory:
+            trace.allocations.append(Allocation(raw.start_ns(), raw.nbytes(), lane, on_device))
+            continue
+        kind = _kind(raw, name, on_device)
+        event = Event(name, kind, lane, raw.start_ns(), raw.duration_ns())
+        if kind is Kind.OP:
+            event.sequence = raw.sequence_nr()
+            event.inputs = _inputs(raw)
+        elif kind is Kind.LAUNCH or on_device:
+            event.correlation = raw.correlation_id()
+        trace.events.append(event)
+    return trace
+
+
+def _lane(trace: Trace, on_stream: bool, index: int, resource: int) -> Lane:
+    if on_stream:
+        return Lane(f"device {index}", f"stream {resource}", on_device=True)
+    # Thread ids differ from run to run, so threads are numbered as they appear.
+    return Lane("host", f"thread {sum(not lane.on_device for lane in trace.lanes) + 1}")
+
+
+def _name(raw: Any) -> str:
+    try:
+        return str(raw.name())
+    except UnicodeDecodeError as error:
+        return bytes(error.object).decode(errors="replace")
+
+
+def _kind(raw: Any, name: str, on_device: bool) -> Kind:
+    if hasattr(raw, "activity_type") and isinstance(activity := raw.activity_type(), str):
+        if activity.endswith(("_runtime", "_driver")):
+            return Kind.LAUNCH
+        return _KINDS.get(activity, Kind.OTHER)
+    # Older torch does not give the category.
+    if raw.is_user_annotation():
+        return Kind.OTHER if on_device else Kind.REGION
+    if on_device:
+        if name.endswith(" Sync") or name == "Stream Wait Event":
+            return Kind.OTHER
+        return {"Memcpy": Kind.COPY, "Memset": Kind.FILL}.get(name[:6], Kind.KERNEL)
+    if "::" not in name and name.startswith(("cu", "hip", "ur")):
+        return Kind.LAUNCH
+    return Kind.PYTHON if ".py(" in name or name.startswith(("<", "nn.Module: ")) else Kind.OP
+
+
+def _inputs(raw: Any) -> Inputs | None:
+    dtypes = raw.dtypes()
+    if not dtypes:
+        return None
+    structured = "TensorList" in dtypes and hasattr(raw, "structured_input_shapes")
+    shapes = raw.structured_input_shapes() if structured else raw.shapes()
+    has_scalars = "Scalar" in dtypes or "ScalarList" in dtypes
+    scalars = raw.concrete_inputs() if has_scalars else None
+    return Inputs(shapes, dtypes, scalars or [None] * len(dtypes))

@@ -1,0 +1,1 @@
+"""Renderers. They show what the judge decided and decide nothing."""

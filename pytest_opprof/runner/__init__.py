@@ -1,0 +1,1 @@
+"""The pytest side: settings, the sample-and-judge loop, the controller and replicas."""

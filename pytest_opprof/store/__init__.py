@@ -1,0 +1,1 @@
+"""Baseline files and the machine key."""

@@ -1,0 +1,1 @@
+"""The event model, and its readers and writer."""

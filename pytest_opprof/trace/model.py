@@ -1,0 +1,77 @@
+"""One model for a live profile and for a trace file. Times are integer nanoseconds."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from msgspec import Struct
+
+
+class Kind(enum.Enum):
+    STEP = "step"
+    REGION = "region"  # a user's label: record_function or opprof.region
+    OP = "op"
+    PYTHON = "python"
+    LAUNCH = "launch"  # any runtime or driver call on the host
+    KERNEL = "kernel"
+    COPY = "copy"
+    FILL = "fill"
+    OTHER = "other"
+
+
+DEVICE_WORK = frozenset({Kind.KERNEL, Kind.COPY, Kind.FILL})
+
+
+class Lane(Struct, frozen=True):
+    """A host thread, a device stream or a core."""
+
+    process: str
+    name: str
+    on_device: bool = False
+
+
+class Inputs(Struct, gc=False):
+    """An operator's positional arguments, in three parallel lists."""
+
+    # [] for a non-tensor or a scalar tensor; a list of shapes for a list of tensors.
+    shapes: list[Any]
+    # As the profiler spells them: "float", "c10::BFloat16", "Scalar", "TensorList", "".
+    dtypes: list[str]
+    # Numbers, booleans and lists of them. None for anything else, and where not recorded.
+    scalars: list[Any]
+
+
+class Event(Struct, gc=False):
+    name: str
+    kind: Kind
+    lane: int  # index into Trace.lanes
+    start_ns: int
+    dur_ns: int
+    # Shared by a launch and the device rows that it started; 0 is none.
+    correlation: int = 0
+    inputs: Inputs | None = None
+    # Autograd's number, shared by a forward operator and its backward node.
+    sequence: int = -1
+    # Further details, for display only.
+    args: dict[str, Any] | None = None
+
+    @property
+    def end_ns(self) -> int:
+        return self.start_ns + self.dur_ns
+
+
+class Allocation(Struct, gc=False):
+    at_ns: int
+    size_bytes: int  # negative for a free
+    lane: int
+    on_device: bool = False
+
+
+class Trace(Struct):
+    lanes: list[Lane] = []
+    events: list[Event] = []  # in no particular order
+    allocations: list[Allocation] = []
+    device: str = "cpu"  # the device type: "cpu", "cuda", "npu", ...
+    device_model: str = ""
+    notes: list[str] = []  # what was left out or repaired, in plain words
