@@ -1,14 +1,29 @@
-"""The HTML report: one file that needs no network."""
+"""The HTML report: one file that needs no network. It shows results and decides nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from html import escape
+import math
+import os
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from pytest_opprof.judge.result import Result
+import jinja2
+from markupsafe import Markup
+
+from pytest_opprof.analysis import units
+from pytest_opprof.analysis.culprits import pair_rows
+from pytest_opprof.analysis.work import COUNTS
+from pytest_opprof.judge.result import WORST_FIRST, Result
+from pytest_opprof.report import plots
 from pytest_opprof.report.anchor import anchor
+from pytest_opprof.report.privacy import HomeHider
+from pytest_opprof.report.timeline import TimelinePacker
 from pytest_opprof.trace.model import Trace
+
+MAX_TABLE_ROWS = 50
+_DASH = "\N{EN DASH}"
 
 
 def write_report(
@@ -17,9 +32,83 @@ def write_report(
     traces: Callable[[Result], list[tuple[str, Trace]]],
     facts: Mapping[str, str],
 ) -> None:
+    """Write the report. `traces` is asked once per result, and no answer is kept."""
+    ordered = sorted(results, key=_worst_first)
+    verdicts = Counter(result.verdict for result in results)
+    hider = HomeHider()
+    packer = TimelinePacker(hider)
+    template = _environment(hider).get_template("report.html.j2")
+    page = template.generate(
+        results=ordered,
+        verdicts={verdict: verdicts[verdict] for verdict in WORST_FIRST if verdicts[verdict]},
+        facts=facts,
+        change_axis=plots.change_axis(ordered),
+        timelines=lambda result: [packer.pack(label, trace) for label, trace in traces(result)],
+    )
+    _write_atomically(path, page)
+
+
+def _worst_first(result: Result) -> tuple[int, bool, float, str]:
+    return WORST_FIRST.index(result.verdict), not result.fails, -(result.change or 0), result.label
+
+
+def _environment(hider: HomeHider) -> jinja2.Environment:
+    folder = _template_folder()
+
+    def shown(value: object) -> object:
+        # Every value passes through here on its way to the page, so no field can be forgotten.
+        if isinstance(value, str) and not isinstance(value, Markup):
+            return hider.text(value)
+        return _DASH if value is None else value
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folder),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=shown,
+    )
+    environment.filters.update(
+        us=_or_dash(units.format_us),
+        change=_or_dash(units.format_change),
+        ratio=_or_dash(lambda ratio: f"{ratio:.2f}x"),
+        flop_rate=_or_dash(lambda rate: f"{units.format_flops(rate)}/s"),
+        metric=lambda value, name: _or_dash(lambda v: _format_figure(name, v))(value),
+        plural=units.plural,
+    )
+    environment.globals.update(
+        anchor=anchor,
+        pair_rows=pair_rows,
+        sample_plot=plots.sample_plot,
+        inline=lambda name: Markup((folder / name).read_text(encoding="utf-8")),
+        COUNTS=COUNTS,
+        MAX_TABLE_ROWS=MAX_TABLE_ROWS,
+    )
+    return environment
+
+
+def _template_folder() -> Path:
+    in_wheel = Path(__file__).with_name("templates")
+    return in_wheel if in_wheel.is_dir() else Path(__file__).parents[2] / "reports" / "templates"
+
+
+def _or_dash(format_value: Callable[[float], str]) -> Callable[[float | None], str]:
+    return lambda value: _DASH if value is None or not math.isfinite(value) else format_value(value)
+
+
+def _format_figure(name: str, value: float) -> str:
+    # Calls per step are an average, and may have endless decimals.
+    return units.format_metric(name, round(value, 3))
+
+
+def _write_atomically(path: Path, page: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    lines = [
-        f'<p id="{anchor(r.test, r.name)}">{escape(f"{r.label} {r.verdict}: {r.reason}")}</p>'
-        for r in results
-    ]
-    path.write_text("\n".join(lines), encoding="utf-8", errors="replace")
+    # Not tempfile, whose files only their owner may read.
+    draft = path.with_name(f".opprof-{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(page)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -118,7 +118,7 @@ def _first_free(wanted: int, taken: set[int]) -> int:
 
 
 def _names(lanes: list[Lane], places: list[_Place]) -> Iterator[_Row]:
-    def row(name: str, pid: int, tid: int, **args: object) -> _Row:
+    def row(name: str, pid: int, tid: int, /, **args: object) -> _Row:
         return {"ph": "M", "name": name, "pid": pid, "tid": tid, "ts": 0, "args": args}
 
     named = set()

@@ -1,0 +1,128 @@
+"""Packs traces for the viewer.
+
+A trace is embedded once, as the Chrome trace that the reader can download. The viewer draws those
+same slices, with a small layout worked out here: lanes, depths, idle gaps and the memory curve.
+"""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import heapq
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
+
+from pytest_opprof.report.privacy import HomeHider
+from pytest_opprof.report.trim import first_steps, longest_events, step_finder
+from pytest_opprof.trace.chrome import origin_ns, slice_order, to_chrome
+from pytest_opprof.trace.model import DEVICE_WORK, Event, Trace
+
+MAX_EVENTS = 200_000
+# The worst results come first, so they get the room. Later traces are kept short.
+MAX_TIMELINE_BYTES = 30_000_000
+MAX_EVENTS_WHEN_FULL = 2_000
+_MAX_MEMORY_POINTS = 4_000
+
+_Span = tuple[int, int]  # start and duration
+
+
+class Packed(NamedTuple):
+    label: str
+    notes: list[str]
+    chrome: Markup  # both are JSON, gzipped, in base64
+    layout: Markup
+
+
+class TimelinePacker:
+    """Packs one report's traces, and keeps count of the room that they take."""
+
+    def __init__(self, hider: HomeHider) -> None:
+        self._hider = hider
+        self._used_bytes = 0
+
+    def pack(self, label: str, trace: Trace) -> Packed:
+        max_events = MAX_EVENTS if self._used_bytes < MAX_TIMELINE_BYTES else MAX_EVENTS_WHEN_FULL
+        steps = first_steps(trace, max_events)
+        shown = self._hider.trace(longest_events(steps, max_events))
+        chrome = _encoded(to_chrome(shown))
+        layout = _encoded(json.dumps(_layout(shown, steps, max_events)).encode())
+        self._used_bytes += len(chrome) + len(layout)
+        return Packed(label, shown.notes, chrome, layout)
+
+
+def _encoded(data: bytes) -> Markup:
+    return Markup(base64.b64encode(gzip.compress(data, compresslevel=6, mtime=0)).decode())
+
+
+def _layout(shown: Trace, whole: Trace, max_gaps: int) -> dict[str, Any]:
+    """Gaps and memory come from the `whole` steps: a kernel that is left out is not idle time."""
+    origin = origin_ns(shown)
+    events = slice_order(shown)
+    slices = Counter(event.lane for event in events)
+    gaps = _idle_gaps(whole)
+    longest = heapq.nlargest(max_gaps, ((dur, start, lane) for lane, (start, dur) in gaps))
+    shown_gaps = defaultdict(list)
+    for dur_ns, start_ns, lane in sorted(longest, key=lambda gap: gap[1]):
+        shown_gaps[lane].append((start_ns - origin, dur_ns))
+    return {
+        "lanes": [
+            {
+                "process": lane.process,
+                "name": lane.name,
+                "onDevice": lane.on_device,
+                "slices": slices[index],
+                "gapsNs": shown_gaps[index],
+            }
+            for index, lane in enumerate(shown.lanes)
+        ],
+        "depths": list(_depths(events)),
+        "memory": [
+            {"name": name, "points": points}
+            for name, on_device in (("device memory", True), ("host memory", False))
+            if (points := _memory_curve(whole, on_device, origin))
+        ],
+    }
+
+
+def _depths(events: list[Event]) -> Iterator[int]:
+    """The topmost free row: the nesting depth, and a row of its own for a partial overlap."""
+    for _, lane in groupby(events, key=lambda event: event.lane):
+        occupied: list[tuple[int, int]] = []  # a heap of (end, depth)
+        free: list[int] = []
+        for event in lane:
+            while occupied and occupied[0][0] <= event.start_ns:
+                heapq.heappush(free, heapq.heappop(occupied)[1])
+            depth = heapq.heappop(free) if free else len(occupied)
+            heapq.heappush(occupied, (event.end_ns, depth))
+            yield depth
+
+
+def _idle_gaps(trace: Trace) -> Iterator[tuple[int, _Span]]:
+    """Each lane's pauses in device work. The pause between two steps is ours, so it is not one."""
+    step_of = step_finder(trace)
+    work = (event for event in trace.events if event.kind in DEVICE_WORK)
+    last: dict[int, Event] = {}  # by lane, the event that ends last so far
+    for event in sorted(work, key=lambda event: event.start_ns):
+        before = last.setdefault(event.lane, event)
+        if event.start_ns > before.end_ns and step_of(event) == step_of(before):
+            yield event.lane, (before.end_ns, event.start_ns - before.end_ns)
+        if event.end_ns > before.end_ns:
+            last[event.lane] = event
+
+
+def _memory_curve(trace: Trace, on_device: bool, origin: int) -> list[tuple[int, int]]:
+    """Times in nanoseconds, and the bytes held from then on. Thinning keeps peaks and troughs."""
+    blocks = [block for block in trace.allocations if block.on_device == on_device]
+    blocks.sort(key=lambda block: block.at_ns)
+    held = list(accumulate(block.size_bytes for block in blocks))
+    stride = 1 if len(held) <= _MAX_MEMORY_POINTS else 3 * len(held) // _MAX_MEMORY_POINTS + 1
+    kept: set[int] = set()
+    for first in range(0, len(held), stride):
+        run = range(first, min(first + stride, len(held)))
+        kept.update((min(run, key=held.__getitem__), max(run, key=held.__getitem__), run[-1]))
+    return [(blocks[index].at_ns - origin, held[index]) for index in sorted(kept)]

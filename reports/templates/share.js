@@ -1,0 +1,53 @@
+// Takes a trace out of the report: as a file, or into Perfetto. Only a click does either.
+
+const PERFETTO = "https://ui.perfetto.dev";
+const PERFETTO_PATIENCE_MS = 20_000;
+
+function connectSharing(root, traces, stem) {
+  const status = root.querySelector(".share-status");
+  for (const { label, script } of traces) {
+    const which = traces.length > 1 ? ` (${label})` : "";
+    const fileName = `${`${stem}${which}`.replace(/[^\w-]+/g, "-").replace(/-$/, "")}.pt.trace.json`;
+    root.querySelector(".share").append(
+      element("button", `Download trace${which}`, { onclick: () => download(script, fileName) }),
+      element("button", `Open in Perfetto${which}`, {
+        title: `Opens ${PERFETTO} and passes it the trace, inside your browser`,
+        onclick: () => openInPerfetto(script, fileName, status),
+      }),
+    );
+  }
+}
+
+async function download(script, fileName) {
+  const href = URL.createObjectURL(await gunzip(script).blob());
+  element("a", "", { href, download: fileName }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+function openInPerfetto(script, fileName, status) {
+  const advice = `Download the trace and open it at ${PERFETTO} instead.`;
+  // Opened before anything is awaited, or it would count as a pop-up.
+  const perfetto = window.open(PERFETTO);
+  status.textContent = perfetto ? "" : `The browser blocked the new tab. ${advice}`;
+  if (!perfetto) return;
+  const pinging = setInterval(() => perfetto.postMessage("PING", "*"), 100);
+  const patience = setTimeout(() => {
+    stop();
+    status.textContent = `Perfetto did not answer. ${advice}`;
+  }, PERFETTO_PATIENCE_MS);
+
+  function stop() {
+    clearInterval(pinging);
+    clearTimeout(patience);
+    removeEventListener("message", onMessage);
+  }
+
+  async function onMessage(event) {
+    if (event.source !== perfetto || event.data !== "PONG") return;
+    stop();
+    const buffer = await gunzip(script).arrayBuffer();
+    perfetto.postMessage({ perfetto: { buffer, title: fileName, fileName } }, PERFETTO);
+  }
+
+  addEventListener("message", onMessage);
+}

@@ -1,0 +1,217 @@
+// The viewer's state: the tracks, the stretch of time on screen, the selection and the search.
+
+const MIN_SPAN_NS = 20;
+const HIT_SLACK_PX = 3;
+
+// The traces' headings, rows and memory curves, from top to bottom.
+function stackTracks(traces) {
+  const tracks = [];
+  let top = RULER_PX;
+  const add = (height, track) => {
+    tracks.push(Object.assign(track, { top, height }));
+    for (const slice of track.row?.slices ?? []) slice.track = track;
+    top += height;
+  };
+  for (const trace of traces) {
+    if (traces.length > 1) add(22, { title: trace.label, isTrace: true });
+    for (const lane of trace.lanes) {
+      add(22, { title: lane.title });
+      for (const row of lane.rows) add(18, { trace, lane, row });
+      if (lane.gaps) add(8, { trace, lane, row: lane.gaps, isIdle: true });
+    }
+    for (const curve of trace.memory) {
+      add(22, { title: `${curve.name} · peak ${formatBytes(curve.peakBytes)}` });
+      add(56, { trace, curve });
+    }
+    top += 6;
+  }
+  return { tracks, extentPx: top };
+}
+
+class Timeline {
+  constructor(root, traces) {
+    this.root = root;
+    this.traces = traces;
+    this.scroller = root.querySelector(".lanes");
+    const { tracks, extentPx } = stackTracks(traces);
+    this.tracks = tracks;
+    this.rowTracks = tracks.filter((track) => track.row);
+    root.querySelector(".extent").style.height = `${extentPx}px`;
+    this.stepCount = Math.max(...traces.map((trace) => trace.steps.length));
+    this.painter = new Painter(root.querySelector("canvas"), this);
+    this.selected = null;
+    this.linked = [];
+    this.matches = [];
+    this.measure();
+    this.showAll();
+  }
+
+  measure() {
+    this.widthPx = this.scroller.clientWidth;
+    this.heightPx = this.scroller.clientHeight;
+    this.scrollPx = this.scroller.scrollTop;
+  }
+
+  draw() {
+    this.measure();
+    if (this.widthPx) this.painter.paint();
+  }
+
+  // Input can arrive faster than frames do.
+  redraw() {
+    this.frame ??= requestAnimationFrame(() => {
+      this.frame = null;
+      this.draw();
+    });
+  }
+
+  get pxPerNs() {
+    return Math.max(this.widthPx - 2 * MARGIN_PX, 1) / this.spanNs;
+  }
+
+  xAt(ns) {
+    return MARGIN_PX + (ns - this.startNs) * this.pxPerNs;
+  }
+
+  nsAt(x) {
+    return this.startNs + (x - MARGIN_PX) / this.pxPerNs;
+  }
+
+  // Both traces of a pair share it.
+  memoryScale(name) {
+    const curves = this.traces.flatMap((trace) => trace.memory).filter((curve) => curve.name === name);
+    return {
+      lowBytes: Math.min(...curves.map((curve) => curve.lowBytes)),
+      highBytes: Math.max(...curves.map((curve) => curve.peakBytes)),
+    };
+  }
+
+  show(startNs, spanNs) {
+    const firstNs = Math.min(...this.traces.map((trace) => trace.shiftNs));
+    const lastNs = Math.max(...this.traces.map((trace) => trace.shiftNs + trace.endNs));
+    this.spanNs = clamp(spanNs, MIN_SPAN_NS, lastNs - firstNs);
+    this.startNs = clamp(startNs, firstNs, lastNs - this.spanNs);
+    this.root.querySelector(".range").value = `${formatNs(this.spanNs)} shown`;
+    this.redraw();
+  }
+
+  showAll() {
+    this.showStep(-1);
+  }
+
+  // Time then counts from that step's start, in both traces of a pair. -1 is every step.
+  showStep(number) {
+    this.step = clamp(number, -1, this.stepCount - 1);
+    this.root.querySelector("select").value = this.step;
+    let spanNs = 0;
+    for (const trace of this.traces) {
+      const step = trace.steps[this.step];
+      trace.shiftNs = step ? -step.startNs : 0;
+      if (step) spanNs = Math.max(spanNs, step.endNs - step.startNs);
+    }
+    this.show(0, spanNs || Infinity);
+  }
+
+  zoom(factor, aboutNs = this.zoomCentreNs()) {
+    const spanNs = Math.max(this.spanNs * factor, MIN_SPAN_NS);
+    this.show(aboutNs - ((aboutNs - this.startNs) * spanNs) / this.spanNs, spanNs);
+  }
+
+  zoomCentreNs() {
+    const selectedNs = this.selected ? middleNs(this.selected) : NaN;
+    const onScreen = selectedNs > this.startNs && selectedNs < this.startNs + this.spanNs;
+    return onScreen ? selectedNs : this.startNs + this.spanNs / 2;
+  }
+
+  pan(px) {
+    this.show(this.startNs + px / this.pxPerNs, this.spanNs);
+  }
+
+  focusSelection() {
+    if (!this.selected) return;
+    const spanNs = Math.max(1.2 * (this.selected.endNs - this.selected.startNs), MIN_SPAN_NS);
+    this.show(middleNs(this.selected) - spanNs / 2, spanNs);
+  }
+
+  // What lies at a point of the canvas: a slice, the bytes held in memory, or nothing.
+  hit(x, y) {
+    const down = y + this.scrollPx;
+    const track = this.tracks.find(({ top, height }) => top <= down && down < top + height);
+    if (!track?.trace || y < RULER_PX) return {};
+    const atNs = this.nsAt(x) - track.trace.shiftNs;
+    if (track.curve) return { heldBytes: track.curve.heldAt(atNs) };
+    const slice = track.row.nearest(atNs);
+    return distanceNs(slice, atNs) * this.pxPerNs <= HIT_SLACK_PX ? { slice } : {};
+  }
+
+  select(slice) {
+    this.selected = slice ?? null;
+    this.linked = slice ? linkedSlices(slice) : [];
+    const panel = slice ? selectionPanel(slice, this.linked, () => this.followLink()) : [];
+    this.root.querySelector(".selection").replaceChildren(...panel);
+    this.redraw();
+  }
+
+  // Select a slice and bring it on screen.
+  reveal(slice) {
+    if (!slice) return;
+    this.select(slice);
+    const { top, height, trace } = slice.track;
+    const fromNs = this.startNs - trace.shiftNs;
+    if (slice.endNs <= fromNs || slice.startNs >= fromNs + this.spanNs) {
+      this.show(middleNs(slice) - this.spanNs / 2, this.spanNs);
+    }
+    const { scroller } = this;
+    scroller.scrollTop = clamp(scroller.scrollTop, top + 2 * height - this.heightPx, top - 2 * RULER_PX);
+  }
+
+  followLink() {
+    this.reveal(this.linked[0]);
+    this.scroller.focus({ preventScroll: true });
+  }
+
+  move(along, down) {
+    const { selected, rowTracks } = this;
+    if (!selected) {
+      const [track] = rowTracks;
+      this.reveal(track?.row.nearest(this.startNs - track.trace.shiftNs));
+    } else if (along) {
+      const { slices } = selected.track.row;
+      this.reveal(slices[slices.indexOf(selected) + along]);
+    } else {
+      const track = rowTracks[rowTracks.indexOf(selected.track) + down];
+      this.reveal(track?.row.nearest(middleNs(selected) - track.trace.shiftNs));
+    }
+  }
+
+  search(text) {
+    const wanted = text.trim().toLowerCase();
+    const known = new Map();
+    const isMatch = ({ name }) => {
+      if (!known.has(name)) known.set(name, name.toLowerCase().includes(wanted));
+      return known.get(name);
+    };
+    for (const track of this.rowTracks) {
+      track.matches = wanted ? new Row(track.row.slices.filter(isMatch)) : null;
+    }
+    this.matches = this.rowTracks.flatMap((track) => track.matches?.slices ?? []);
+    this.matches.sort((a, b) => a.startNs - b.startNs);
+    const count = this.matches.length;
+    const summary = `${count.toLocaleString("en")} ${count === 1 ? "match" : "matches"}`;
+    this.root.querySelector(".matches").value = wanted ? summary : "";
+    this.redraw();
+  }
+
+  nextMatch(direction) {
+    const { matches } = this;
+    const index = matches.indexOf(this.selected);
+    const slice = matches.at(index < 0 ? Math.min(direction, 0) : (index + direction) % matches.length);
+    this.reveal(slice);
+    if (slice && (slice.endNs - slice.startNs) * this.pxPerNs < HIT_SLACK_PX) {
+      this.focusSelection();
+      this.zoom(8);
+    }
+  }
+}
+
+const middleNs = (slice) => (slice.startNs + slice.endNs) / 2 + slice.track.trace.shiftNs;
