@@ -57,9 +57,8 @@ def _environment(hider: HomeHider) -> jinja2.Environment:
 
     def shown(value: object) -> object:
         # Every value passes through here on its way to the page, so no field can be forgotten.
-        if isinstance(value, str) and not isinstance(value, Markup):
-            return hider.text(value)
-        return _DASH if value is None else value
+        is_text = isinstance(value, str) and not isinstance(value, Markup)
+        return hider.text(str(value)) if is_text else value
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(folder),
@@ -83,6 +82,7 @@ def _environment(hider: HomeHider) -> jinja2.Environment:
         sample_plot=plots.sample_plot,
         inline=lambda name: Markup((folder / name).read_text(encoding="utf-8")),
         COUNTS=COUNTS,
+        DASH=_DASH,
         MAX_TABLE_ROWS=MAX_TABLE_ROWS,
     )
     return environment

@@ -47,14 +47,14 @@ class SamplePlot(NamedTuple):
 
 
 def change_axis(results: Sequence[Result]) -> Axis:
-    """One scale for all rows. It stops at double the time, so that small changes stay legible."""
+    """One scale for all rows. It stops at 50%, so that small changes stay legible."""
     reach = [0.1]
     for result in results:
         reach.append(1.5 * (result.tolerance or 0))
         reach.extend(
             1.1 * abs(end) for end in (result.change or 0, *(result.change_interval or ()))
         )
-    half = min(math.ceil(max(filter(math.isfinite, reach)) * 10) / 10, 1.0)
+    half = min(math.ceil(max(filter(math.isfinite, reach)) * 10) / 10, 0.5)
     return Axis(-half, half)
 
 

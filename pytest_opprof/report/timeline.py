@@ -1,7 +1,7 @@
 """Packs traces for the viewer.
 
-A trace is embedded once, as the Chrome trace that the reader can download. The viewer draws those
-same slices, with a small layout worked out here: lanes, depths, idle gaps and the memory curve.
+A trace is embedded once, as the rows of the Chrome trace that the reader can download. The viewer
+draws those same rows, with a layout worked out here: lanes, depths and idle gaps.
 """
 
 from __future__ import annotations
@@ -12,21 +12,21 @@ import heapq
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from pytest_opprof.report.columns import to_columns
 from pytest_opprof.report.privacy import HomeHider
-from pytest_opprof.report.trim import first_steps, longest_events, step_finder
-from pytest_opprof.trace.chrome import origin_ns, slice_order, to_chrome
+from pytest_opprof.report.trim import first_steps, longest_events, merged_allocations, step_finder
+from pytest_opprof.trace.chrome import chrome_opening, chrome_rows, origin_ns, slice_order
 from pytest_opprof.trace.model import DEVICE_WORK, Event, Trace
 
 MAX_EVENTS = 200_000
 # The worst results come first, so they get the room. Later traces are kept short.
 MAX_TIMELINE_BYTES = 30_000_000
 MAX_EVENTS_WHEN_FULL = 2_000
-_MAX_MEMORY_POINTS = 4_000
 
 _Span = tuple[int, int]  # start and duration
 
@@ -34,8 +34,7 @@ _Span = tuple[int, int]  # start and duration
 class Packed(NamedTuple):
     label: str
     notes: list[str]
-    chrome: Markup  # both are JSON, gzipped, in base64
-    layout: Markup
+    data: Markup  # JSON, gzipped, in base64
 
 
 class TimelinePacker:
@@ -48,19 +47,21 @@ class TimelinePacker:
     def pack(self, label: str, trace: Trace) -> Packed:
         max_events = MAX_EVENTS if self._used_bytes < MAX_TIMELINE_BYTES else MAX_EVENTS_WHEN_FULL
         steps = first_steps(trace, max_events)
-        shown = self._hider.trace(longest_events(steps, max_events))
-        chrome = _encoded(to_chrome(shown))
-        layout = _encoded(json.dumps(_layout(shown, steps, max_events)).encode())
-        self._used_bytes += len(chrome) + len(layout)
-        return Packed(label, shown.notes, chrome, layout)
-
-
-def _encoded(data: bytes) -> Markup:
-    return Markup(base64.b64encode(gzip.compress(data, compresslevel=6, mtime=0)).decode())
+        trimmed = merged_allocations(longest_events(steps, max_events), max_events)
+        shown = self._hider.trace(trimmed)
+        content = {
+            "opening": chrome_opening(shown),
+            "columns": to_columns(chrome_rows(shown)),
+            **_layout(shown, steps, max_events),
+        }
+        text = json.dumps(content, separators=(",", ":"))
+        data = base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
+        self._used_bytes += len(data)
+        return Packed(label, shown.notes, Markup(data))
 
 
 def _layout(shown: Trace, whole: Trace, max_gaps: int) -> dict[str, Any]:
-    """Gaps and memory come from the `whole` steps: a kernel that is left out is not idle time."""
+    """Gaps come from the `whole` steps: a kernel that is left out is not idle time."""
     origin = origin_ns(shown)
     events = slice_order(shown)
     slices = Counter(event.lane for event in events)
@@ -81,11 +82,6 @@ def _layout(shown: Trace, whole: Trace, max_gaps: int) -> dict[str, Any]:
             for index, lane in enumerate(shown.lanes)
         ],
         "depths": list(_depths(events)),
-        "memory": [
-            {"name": name, "points": points}
-            for name, on_device in (("device memory", True), ("host memory", False))
-            if (points := _memory_curve(whole, on_device, origin))
-        ],
     }
 
 
@@ -113,16 +109,3 @@ def _idle_gaps(trace: Trace) -> Iterator[tuple[int, _Span]]:
             yield event.lane, (before.end_ns, event.start_ns - before.end_ns)
         if event.end_ns > before.end_ns:
             last[event.lane] = event
-
-
-def _memory_curve(trace: Trace, on_device: bool, origin: int) -> list[tuple[int, int]]:
-    """Times in nanoseconds, and the bytes held from then on. Thinning keeps peaks and troughs."""
-    blocks = [block for block in trace.allocations if block.on_device == on_device]
-    blocks.sort(key=lambda block: block.at_ns)
-    held = list(accumulate(block.size_bytes for block in blocks))
-    stride = 1 if len(held) <= _MAX_MEMORY_POINTS else 3 * len(held) // _MAX_MEMORY_POINTS + 1
-    kept: set[int] = set()
-    for first in range(0, len(held), stride):
-        run = range(first, min(first + stride, len(held)))
-        kept.update((min(run, key=held.__getitem__), max(run, key=held.__getitem__), run[-1]))
-    return [(blocks[index].at_ns - origin, held[index]) for index in sorted(kept)]

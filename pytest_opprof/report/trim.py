@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import heapq
+import math
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from msgspec.structs import replace
 
-from pytest_opprof.trace.model import DEVICE_WORK, Event, Kind, Trace
+from pytest_opprof.trace.model import DEVICE_WORK, Allocation, Event, Kind, Trace
 
 
 def step_finder(trace: Trace) -> Callable[[Event], int]:
@@ -55,14 +56,38 @@ def first_steps(trace: Trace, max_events: int) -> Trace:
 
 def longest_events(trace: Trace, max_events: int) -> Trace:
     """A caller outlasts what it calls, so the longest events still nest."""
-    events, allocations, notes = trace.events, trace.allocations, list(trace.notes)
-    if len(events) > max_events:
-        notes.append(f"Only the longest {max_events:,} of {len(events):,} events.")
-        events = heapq.nlargest(max_events, events, key=lambda event: event.dur_ns)
-    if len(allocations) > max_events:
-        notes.append(f"The download leaves out the {len(allocations):,} memory events.")
-        allocations = []
-    return replace(trace, events=events, allocations=allocations, notes=notes)
+    if len(trace.events) <= max_events:
+        return trace
+    note = f"Only the longest {max_events:,} of {len(trace.events):,} events."
+    events = heapq.nlargest(max_events, trace.events, key=lambda event: event.dur_ns)
+    return replace(trace, events=events, notes=[*trace.notes, note])
+
+
+def merged_allocations(trace: Trace, max_events: int) -> Trace:
+    """Fewer allocations, whose running sum has the same peaks and troughs."""
+    if len(trace.allocations) <= max_events:
+        return trace
+    stride = math.ceil(3 * len(trace.allocations) / max_events)
+    in_order = sorted(trace.allocations, key=lambda block: block.at_ns)
+    merged = [
+        block
+        for on_device in (False, True)
+        for block in _extremes([b for b in in_order if b.on_device == on_device], stride)
+    ]
+    note = f"{len(in_order):,} memory events are merged into {len(merged):,}, keeping the peaks."
+    return replace(trace, allocations=merged, notes=[*trace.notes, note])
+
+
+def _extremes(blocks: list[Allocation], stride: int) -> Iterator[Allocation]:
+    """From each run of blocks: the lowest, the highest and the last total."""
+    held = list(accumulate(block.size_bytes for block in blocks))
+    before_bytes = 0
+    for first in range(0, len(held), stride):
+        run = range(first, min(first + stride, len(held)))
+        kept = {min(run, key=held.__getitem__), max(run, key=held.__getitem__), run[-1]}
+        for index in sorted(kept):
+            yield replace(blocks[index], size_bytes=held[index] - before_bytes)
+            before_bytes = held[index]
 
 
 def _later_step_starts_ns(trace: Trace) -> list[int]:

@@ -47,21 +47,30 @@ class _Place(NamedTuple):
 
 
 def to_chrome(trace: Trace) -> bytes:
-    """Valid JSON whatever the names hold. Slices are in `slice_order`, timed from `origin_ns`."""
-    places = _places(trace.lanes)
-    origin = origin_ns(trace)
-    rows = itertools.chain(
-        _names(trace.lanes, places), _slices(trace, places, origin), _memory(trace, places, origin)
-    )
-    # The header keeps its spaces: HolisticTraceAnalysis finds the rank with a pattern.
-    header = json.dumps(_header(trace, places), ensure_ascii=False).removesuffix("}")
-    body = ",\n".join(map(_ENCODER.encode, rows))
-    text = f'{header},\n"traceEvents": [\n{body}\n]}}\n'
+    """Valid JSON, whatever the names hold."""
+    body = ",\n".join(map(_ENCODER.encode, chrome_rows(trace)))
+    text = f"{chrome_opening(trace)}{body}\n]}}\n"
     try:
         return text.encode()
     except UnicodeEncodeError:
         # Strict parsers refuse a lone surrogate even as an escape, so spell it out as text.
         return _SURROGATE.sub(lambda found: f"\\\\u{ord(found[0]):04x}", text).encode()
+
+
+def chrome_opening(trace: Trace) -> str:
+    """The file up to its first row."""
+    # The header keeps its spaces: HolisticTraceAnalysis finds the rank with a pattern.
+    header = json.dumps(_header(trace, _places(trace.lanes)), ensure_ascii=False)
+    return f'{header.removesuffix("}")},\n"traceEvents": [\n'
+
+
+def chrome_rows(trace: Trace) -> Iterator[_Row]:
+    """The file's rows, timed from `origin_ns`, with the slices in `slice_order`."""
+    places = _places(trace.lanes)
+    origin = origin_ns(trace)
+    yield from _names(trace.lanes, places)
+    yield from _slices(trace, places, origin)
+    yield from _memory(trace, places, origin)
 
 
 def slice_order(trace: Trace) -> list[Event]:

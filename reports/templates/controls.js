@@ -26,7 +26,8 @@ function connectToolbar(timeline) {
     button.addEventListener("click", actions[button.dataset.action]);
   }
   const steps = root.querySelector("select");
-  for (let step = 0; step < timeline.stepCount; step++) steps.add(new Option(`Step ${step + 1}`, step));
+  const fullest = timeline.traces.find((trace) => trace.steps.length === timeline.stepCount);
+  fullest.steps.forEach(({ name }, index) => steps.add(new Option(name, index)));
   steps.hidden = !timeline.stepCount;
   steps.addEventListener("change", () => timeline.showStep(Number(steps.value)));
   const search = root.querySelector("input");

@@ -27,7 +27,7 @@ async function openViewer(root, stem) {
   root.dataset.state = "loading";
   const status = root.appendChild(element("p", "Unpacking the trace…", { className: "hint" }));
   try {
-    const traces = await Promise.all([...root.querySelectorAll(".chrome")].map(unpackTrace));
+    const traces = await Promise.all([...root.querySelectorAll("script")].map(unpackTrace));
     root.append(document.querySelector(".viewer-parts").content.cloneNode(true));
     root.timeline = new Timeline(root, traces);
     connectControls(root.timeline);

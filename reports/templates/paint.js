@@ -151,26 +151,29 @@ class Painter {
     return this.colourByName.get(name);
   }
 
+  // A column per pixel, since a path through thousands of points is slow to stroke.
   memory({ curve, trace, top, height }) {
     const { pen, timeline } = this;
+    const { timesNs, bytes } = curve;
     const { lowBytes, highBytes } = timeline.memoryScale(curve.name);
-    const yAt = (bytes) => top + 1 + ((highBytes - bytes) / (highBytes - lowBytes || 1)) * (height - 6);
-    const xAt = (ns) => clamp(timeline.xAt(ns + trace.shiftNs), -1, timeline.widthPx + 1);
-    let y = yAt(0);
-    pen.beginPath();
-    pen.moveTo(xAt(0), y);
-    curve.timesNs.forEach((ns, index) => {
-      pen.lineTo(xAt(ns), y);
-      pen.lineTo(xAt(ns), (y = yAt(curve.bytes[index])));
-    });
-    pen.lineTo(xAt(trace.endNs), y);
-    pen.strokeStyle = pen.fillStyle = this.colours.link;
-    pen.lineWidth = 1;
-    pen.stroke();
-    pen.lineTo(xAt(trace.endNs), yAt(0));
-    pen.globalAlpha = 0.2;
-    pen.fill();
-    pen.globalAlpha = 1;
+    const yAt = (held) => top + Math.round(((highBytes - held) / (highBytes - lowBytes || 1)) * (height - 6));
+    const nsAt = (x) => timeline.nsAt(x) - trace.shiftNs;
+    const firstX = Math.max(Math.floor(timeline.xAt(trace.shiftNs)), 0);
+    const lastX = Math.min(timeline.xAt(trace.shiftNs + trace.endNs), timeline.widthPx);
+    let next = bisect(timesNs, nsAt(firstX));
+    pen.fillStyle = this.colours.link;
+    for (let x = firstX; x <= lastX; x++) {
+      let low = bytes[next - 1] ?? 0;
+      let high = low;
+      for (const untilNs = nsAt(x + 1); next < timesNs.length && timesNs[next] < untilNs; next++) {
+        low = Math.min(low, bytes[next]);
+        high = Math.max(high, bytes[next]);
+      }
+      pen.globalAlpha = 0.2;
+      pen.fillRect(x, yAt(low), 1, yAt(0) - yAt(low));
+      pen.globalAlpha = 1;
+      pen.fillRect(x, yAt(high), 1, yAt(low) - yAt(high) + 1);
+    }
   }
 
   selection(selected) {

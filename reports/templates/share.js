@@ -5,26 +5,26 @@ const PERFETTO_PATIENCE_MS = 20_000;
 
 function connectSharing(root, traces, stem) {
   const status = root.querySelector(".share-status");
-  for (const { label, script } of traces) {
+  for (const { label, chrome } of traces) {
     const which = traces.length > 1 ? ` (${label})` : "";
     const fileName = `${`${stem}${which}`.replace(/[^\w-]+/g, "-").replace(/-$/, "")}.pt.trace.json`;
     root.querySelector(".share").append(
-      element("button", `Download trace${which}`, { onclick: () => download(script, fileName) }),
+      element("button", `Download trace${which}`, { onclick: () => download(chrome, fileName) }),
       element("button", `Open in Perfetto${which}`, {
         title: `Opens ${PERFETTO} and passes it the trace, inside your browser`,
-        onclick: () => openInPerfetto(script, fileName, status),
+        onclick: () => openInPerfetto(chrome, fileName, status),
       }),
     );
   }
 }
 
-async function download(script, fileName) {
-  const href = URL.createObjectURL(await gunzip(script).blob());
+function download(chrome, fileName) {
+  const href = URL.createObjectURL(chrome.file());
   element("a", "", { href, download: fileName }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-function openInPerfetto(script, fileName, status) {
+function openInPerfetto(chrome, fileName, status) {
   const advice = `Download the trace and open it at ${PERFETTO} instead.`;
   // Opened before anything is awaited, or it would count as a pop-up.
   const perfetto = window.open(PERFETTO);
@@ -45,7 +45,7 @@ function openInPerfetto(script, fileName, status) {
   async function onMessage(event) {
     if (event.source !== perfetto || event.data !== "PONG") return;
     stop();
-    const buffer = await gunzip(script).arrayBuffer();
+    const buffer = await chrome.file().arrayBuffer();
     perfetto.postMessage({ perfetto: { buffer, title: fileName, fileName } }, PERFETTO);
   }
 

@@ -1,4 +1,4 @@
-// Turns an embedded Chrome trace and its layout into rows that can be searched by bisection.
+// Turns an embedded trace into rows that can be searched by bisection.
 
 const DEVICE_WORK = new Set(["kernel", "gpu_memcpy", "gpu_memset"]);
 
@@ -11,6 +11,23 @@ function bisect(sorted, wanted, low = 0) {
     else high = middle;
   }
   return low;
+}
+
+// A Chrome row as it is drawn, or an idle gap, which has none.
+class Slice {
+  constructor(name, category, startNs, durNs, chrome = null, index = -1) {
+    this.name = name;
+    this.category = category;
+    this.startNs = startNs;
+    this.endNs = startNs + durNs;
+    this.chrome = chrome;
+    this.index = index;
+    this.track = null;
+  }
+
+  get args() {
+    return this.chrome?.row(this.index).args ?? {};
+  }
 }
 
 // Slices that do not overlap, in order of time, so that their ends are sorted too.
@@ -43,77 +60,84 @@ function gunzip(script) {
 }
 
 async function unpackTrace(script) {
-  const [chrome, layout] = await Promise.all(
-    [script, script.nextElementSibling].map((part) => gunzip(part).json()),
-  );
-  const trace = {
+  const { opening, columns, lanes, depths } = await gunzip(script).json();
+  const chrome = new ChromeRows(opening, columns);
+  const slices = [];
+  const curves = new Map();
+  for (let index = 0; index < columns.formOf.length; index++) {
+    const { ph, name, cat } = chrome.fixed(index);
+    const atNs = chrome.number(index, "ts");
+    if (ph === "X") {
+      const category = cat === "user_annotation" && name.startsWith("ProfilerStep#") ? "step" : cat;
+      slices.push(new Slice(name, category, atNs, chrome.number(index, "dur"), chrome, index));
+    } else if (name === "[memory]") {
+      const title = chrome.number(index, ".Device Type") ? "device memory" : "host memory";
+      if (!curves.has(title)) curves.set(title, new MemoryCurve(title));
+      curves.get(title).add(atNs, chrome.number(index, ".Total Allocated"));
+    }
+  }
+  const memory = [...curves.values()].sort((a, b) => a.name.localeCompare(b.name));
+  const lastBlockNs = Math.max(0, ...memory.map((curve) => curve.timesNs.at(-1)));
+  return {
     label: script.dataset.label,
-    script,
-    lanes: [],
-    steps: [],
-    byCorrelation: new Map(),
-    memory: layout.memory.map(memoryCurve),
-    endNs: 0,
+    chrome,
+    slices,
+    memory,
+    lanes: fillLanes(lanes, slices, depths),
+    steps: slices.filter((slice) => slice.category === "step").sort((a, b) => a.startNs - b.startNs),
+    endNs: slices.reduce((endNs, slice) => Math.max(endNs, slice.endNs), lastBlockNs),
     // Added to every time, to line up a step with the same step of the other trace.
     shiftNs: 0,
   };
-  const events = chrome.traceEvents.filter((event) => event.ph === "X");
+}
+
+// The slices come lane by lane. Host lanes go on top.
+function fillLanes(lanes, slices, depths) {
   let next = 0;
-  for (const lane of layout.lanes) {
-    const depths = [];
-    for (const last = next + lane.slices; next < last; next++) {
-      (depths[layout.depths[next]] ??= []).push(addSlice(trace, events[next]));
-    }
-    if (!depths.length) continue;
-    const gaps = lane.gapsNs.map(([startNs, durNs]) => (
-      { name: "idle", category: "idle", startNs, endNs: startNs + durNs, args: {}, track: null }
-    ));
-    trace.lanes.push({
+  const filled = lanes.filter((lane) => lane.slices).map((lane) => {
+    const rows = [];
+    for (const last = next + lane.slices; next < last; next++) (rows[depths[next]] ??= []).push(slices[next]);
+    const gaps = lane.gapsNs.map(([startNs, durNs]) => new Slice("idle", "idle", startNs, durNs));
+    return {
       title: `${lane.process} · ${lane.name}`,
       onDevice: lane.onDevice,
-      rows: depths.map((slices) => new Row(slices)),
+      rows: rows.map((row) => new Row(row)),
       gaps: gaps.length ? new Row(gaps) : null,
-    });
-  }
+    };
+  });
   const inOrder = new Intl.Collator("en", { numeric: true }).compare;
-  trace.lanes.sort((a, b) => a.onDevice - b.onDevice || inOrder(a.title, b.title));
-  trace.steps.sort((a, b) => a.startNs - b.startNs);
-  for (const curve of trace.memory) trace.endNs = Math.max(trace.endNs, curve.timesNs.at(-1));
-  return trace;
+  return filled.sort((a, b) => a.onDevice - b.onDevice || inOrder(a.title, b.title));
 }
 
-function addSlice(trace, { name, cat: category, ts, dur, args }) {
-  const startNs = Math.round(ts * 1000);
-  const endNs = startNs + Math.round(dur * 1000);
-  const isStep = category === "user_annotation" && name.startsWith("ProfilerStep#");
-  const slice = { name, category: isStep ? "step" : category, startNs, endNs, args, track: null };
-  if (isStep) trace.steps.push(slice);
-  if (args.correlation) {
-    const sharing = trace.byCorrelation.get(args.correlation);
-    if (sharing) sharing.push(slice);
-    else trace.byCorrelation.set(args.correlation, [slice]);
+// The running sum of a trace's allocations.
+class MemoryCurve {
+  timesNs = [];
+  bytes = [];
+  lowBytes = 0;
+  peakBytes = 0;
+
+  constructor(name) {
+    this.name = name;
   }
-  trace.endNs = Math.max(trace.endNs, endNs);
-  return slice;
-}
 
-function memoryCurve({ name, points }) {
-  const bytes = points.map((point) => point[1]);
-  return {
-    name,
-    bytes,
-    timesNs: points.map((point) => point[0]),
-    lowBytes: Math.min(0, ...bytes),
-    peakBytes: Math.max(0, ...bytes),
-    heldAt(atNs) {
-      return bytes[bisect(this.timesNs, atNs) - 1] ?? 0;
-    },
-  };
+  add(atNs, heldBytes) {
+    this.timesNs.push(atNs);
+    this.bytes.push(heldBytes);
+    this.lowBytes = Math.min(this.lowBytes, heldBytes);
+    this.peakBytes = Math.max(this.peakBytes, heldBytes);
+  }
+
+  heldAt(atNs) {
+    return this.bytes[bisect(this.timesNs, atNs) - 1] ?? 0;
+  }
 }
 
 // A launch's device work, or the launch of a piece of device work. A graph launch starts many.
 function linkedSlices(slice) {
-  const sharing = slice.track.trace.byCorrelation.get(slice.args.correlation) ?? [];
+  const { correlation } = slice.args;
+  if (!correlation) return [];
+  const { slices, chrome } = slice.track.trace;
+  const sharing = slices.filter(({ index }) => chrome.number(index, ".correlation") === correlation);
   const isLaunch = (other) => other.category === "cuda_runtime";
   if (!isLaunch(slice)) return sharing.filter(isLaunch);
   return sharing.filter((other) => DEVICE_WORK.has(other.category)).sort((a, b) => a.startNs - b.startNs);
