@@ -1,0 +1,51 @@
+"""The pytest entry: options, marker and fixture. Imports nothing heavy until asked."""
+
+from __future__ import annotations
+
+import pytest
+
+from pytest_opprof.runner.fixture import METERS, Opprof
+from pytest_opprof.runner.marker import is_perf_test, options_for
+from pytest_opprof.runner.settings import add_options, read_settings
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "perf(budget_us=None, tolerance=0.1, ...): measure this test under --opprof",
+    )
+    if METERS in config.stash:  # a replica, which has brought its own
+        return
+    settings = read_settings(config)
+    if settings.only:
+        config.pluginmanager.register(_OnlyPerfTests(), "opprof-only")
+    if (settings.enabled or settings.prune) and not config.option.help:
+        from pytest_opprof.runner.wiring import register_plugins
+
+        register_plugins(config, settings)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    # Checked in every run, so that a typo does not wait for the one job that measures.
+    if item.get_closest_marker("perf"):
+        options_for(item)
+
+
+@pytest.fixture
+def opprof(request: pytest.FixtureRequest) -> Opprof:
+    """Measures steps under --opprof, and runs each once without it."""
+    meters = request.config.stash.get(METERS, None)
+    return Opprof(request.node, meters(request.node) if meters else None)
+
+
+class _OnlyPerfTests:
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> None:
+        config.hook.pytest_deselected(items=[item for item in items if not is_perf_test(item)])
+        items[:] = filter(is_perf_test, items)

@@ -48,6 +48,8 @@ class Work(Struct, omit_defaults=True):
     regions: list[Row] = []
     uncounted: list[str] = []  # operators that may do arithmetic and have no FLOP formula
     break_reasons: list[str] = []
+    steps: int = 0  # how many ran in all
+    compiled_at: list[int] = []  # the steps by which torch.compile had compiled again
 
     def median(self, count: str) -> int | None:
         found = self.counts.get(count)

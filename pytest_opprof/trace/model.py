@@ -75,3 +75,13 @@ class Trace(Struct):
     device: str = "cpu"  # the device type: "cpu", "cuda", "npu", ...
     device_model: str = ""
     notes: list[str] = []  # what was left out or repaired, in plain words
+
+
+def starts_kernel(event: Event) -> bool:
+    """Whether this is a runtime call that a kernel must follow."""
+    name = event.name
+    return (
+        event.kind is Kind.LAUNCH
+        and "Launch" in name
+        and ("Kernel" in name or "GraphLaunch" in name)
+    )

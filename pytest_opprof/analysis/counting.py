@@ -1,0 +1,116 @@
+"""Counts the work in profiled steps."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from statistics import median_low
+
+from msgspec import Struct
+
+from pytest_opprof.analysis.operators import per_step, tabulate
+from pytest_opprof.analysis.steps import Step, split_steps
+from pytest_opprof.analysis.tree import nest
+from pytest_opprof.analysis.work import Count, Work
+from pytest_opprof.trace import labels
+from pytest_opprof.trace.model import Kind, Trace
+
+
+class IncompleteProfile(Exception):
+    """The profile cannot be trusted. The message says why."""
+
+
+class Counted(Struct):
+    work: Work
+    device_us: list[float]  # each step's device busy time; empty on the CPU
+    op_calls: dict[str, float]  # per step, inner operators included
+    notes: list[str]
+
+
+def count_work(cycles: Sequence[Trace], *, has_kernels: bool, has_memory: bool) -> Counted:
+    by_cycle = [split_steps(trace) for trace in cycles]
+    steps = [step for cycle in by_cycle for step in cycle]
+    notes = []
+    if not steps:
+        raise IncompleteProfile("the profile holds no step")
+    if has_kernels:
+        complete = [step for step in steps if step.busy_ns and not step.lost_kernels]
+        if not complete:
+            lost = sum(step.lost_kernels for step in steps)
+            raise IncompleteProfile(
+                f"the profiler lost the kernels of {lost} launches; run the test on its own"
+                if lost
+                else 'no kernel ran on the device; if the step uses the CPU, set device="cpu"'
+            )
+        if dropped := len(steps) - len(complete):
+            notes.append(f"{dropped} of {len(steps)} profiled steps lacked kernels: left out")
+        steps = complete
+
+    tables = [tabulate(step, on_device=has_kernels) for step in steps]
+    breaks = [_graph_breaks(step) for step in steps]
+    series = {
+        "flops": [table.flops for table in tables],
+        "kernel_count": [
+            sum(event.kind is Kind.KERNEL for event in step.device) if has_kernels else table.calls
+            for step, table in zip(steps, tables, strict=True)
+        ],
+        "syncs": [_syncs(step, has_kernels) for step in steps],
+        "graph_breaks": [len(reasons) for reasons in breaks],
+    }
+    if has_memory:
+        series |= _memory(by_cycle)
+    work = Work(
+        counts={name: _count(values) for name, values in series.items() if values},
+        ops=per_step([table.ops for table in tables]),
+        kernels=per_step([table.kernels for table in tables]),
+        regions=per_step([table.regions for table in tables]),
+        uncounted=sorted({name for table in tables for name in table.uncounted}),
+        break_reasons=sorted({reason for reasons in breaks for reason in reasons if reason}),
+    )
+    calls = Counter(e.name for step in steps for e in step.host if e.kind is Kind.OP)
+    return Counted(
+        work,
+        [step.busy_ns / 1000 for step in steps] if has_kernels else [],
+        {name: count / len(steps) for name, count in calls.items()},
+        notes,
+    )
+
+
+def _count(values: list[int]) -> Count:
+    return Count(min(values), median_low(values), max(values))
+
+
+def _syncs(step: Step, has_kernels: bool) -> int:
+    if has_kernels:
+        return sum(e.kind is Kind.LAUNCH and "Synchronize" in e.name for e in step.host)
+    return sum(event.name == "aten::_local_scalar_dense" for event in step.host)
+
+
+def _graph_breaks(step: Step) -> list[str]:
+    """A reason, or "", for each compiled frame that hands over to Python part-way."""
+    reasons = {}
+    for root in nest(e for e in step.host if e.name.startswith(labels.COMPILED_REGION)):
+        for node in root.walk():
+            reason = (node.event.args or {}).get(labels.GRAPH_BREAK_ARG, "")
+            if reason or node.children:
+                reasons[node.event.name] = reason
+    return list(reasons.values())
+
+
+def _memory(by_cycle: list[list[Step]]) -> dict[str, list[int]]:
+    # A cycle's first step misses the frees of blocks that are older than the profile.
+    settled = [step for cycle in by_cycle for step in cycle[1:]]
+    sizes = [
+        [allocation.size_bytes for allocation in step.allocations]
+        for step in settled or [step for cycle in by_cycle for step in cycle]
+    ]
+    return {
+        "allocated_bytes": [sum(size for size in step if size > 0) for step in sizes],
+        "peak_bytes": [max(accumulate(step, initial=0)) for step in sizes],
+        # What setup frees again, such as gradients, has not leaked.
+        "retained_bytes": [
+            max(0, sum(one.size_bytes for one in step.allocations) + min(0, step.unmeasured_bytes))
+            for step in settled
+        ],
+    }

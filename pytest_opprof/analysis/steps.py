@@ -1,0 +1,67 @@
+"""Divides a trace into steps."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from pytest_opprof.analysis.intervals import Finder, length_ns, union
+from pytest_opprof.trace import labels
+from pytest_opprof.trace.model import DEVICE_WORK, Allocation, Event, Kind, Trace, starts_kernel
+
+
+class Step(Struct):
+    range: Event
+    host: list[Event] = []  # operators, regions and runtime calls, on any thread
+    device: list[Event] = []  # the kernels, copies and fills that those started
+    allocations: list[Allocation] = []
+    # Net bytes allocated between the last step and this one, and while this one was paused.
+    unmeasured_bytes: int = 0
+
+    @property
+    def busy_ns(self) -> int:
+        return length_ns(union(self.device))
+
+    @property
+    def lost_kernels(self) -> int:
+        """Launches that no device row answers. Lost kernels would read as a speed-up."""
+        answered = {event.correlation for event in self.device}
+        return sum(starts_kernel(e) and e.correlation not in answered for e in self.host)
+
+
+def split_steps(trace: Trace) -> list[Step]:
+    """Each step's events. Device work goes by the time of its launch, since it runs later."""
+    ranges = sorted((e for e in trace.events if e.kind is Kind.STEP), key=lambda e: e.start_ns)
+    steps = [Step(event) for event in ranges]
+    in_step = Finder((event.start_ns, event.end_ns) for event in ranges)
+    in_pause = Finder(
+        union(e for e in trace.events if e.name == labels.PAUSED and e.kind is Kind.REGION)
+    )
+
+    def step_at(at_ns: int) -> Step | None:
+        index = in_step.index(at_ns)
+        return None if index is None or in_pause.index(at_ns) is not None else steps[index]
+
+    launched_in: dict[int, Step] = {}
+    for event in trace.events:
+        if event.kind in (Kind.OP, Kind.REGION, Kind.LAUNCH) and (step := step_at(event.start_ns)):
+            step.host.append(event)
+            if event.correlation:
+                launched_in[event.correlation] = step
+    for event in trace.events:
+        if event.kind in DEVICE_WORK and (step := launched_in.get(event.correlation)):
+            step.device.append(event)
+
+    on_device = trace.device != "cpu"
+    # A step's unmeasured stretch reaches back to the end of the one before.
+    in_cycle = Finder(
+        (before.end_ns + 1 if before else 0, event.end_ns)
+        for before, event in zip([None, *ranges], ranges, strict=False)
+    )
+    for allocation in sorted(trace.allocations, key=lambda one: one.at_ns):
+        if allocation.on_device != on_device:
+            continue
+        if step := step_at(allocation.at_ns):
+            step.allocations.append(allocation)
+        elif (index := in_cycle.index(allocation.at_ns)) is not None:
+            steps[index].unmeasured_bytes += allocation.size_bytes
+    return steps

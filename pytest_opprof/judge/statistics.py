@@ -1,0 +1,80 @@
+"""Estimates of a log ratio, with the process as the unit of replication."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+# The quantile function behind scipy.stats.t, without that module's second of import time.
+from scipy.special import stdtrit
+
+CONFIDENCE = 0.90  # two-sided, so each end on its own is a 95% bound
+
+
+@dataclass(frozen=True)
+class Score:
+    """One process's log time or log ratio, and its standard error within that process."""
+
+    value: float
+    error: float = 0.0
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What is assumed about spread, since a handful of processes say little about it."""
+
+    prior: float  # standard deviation between processes
+    weight: float  # how many degrees of freedom the prior is worth
+    shared: float  # what processes of one run have in common; more of them do not shrink it
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    error: float
+    freedom: float
+
+    def bounds(self, tail: float = (1 - CONFIDENCE) / 2) -> tuple[float, float]:
+        reach = -float(stdtrit(self.freedom, tail)) * self.error
+        return self.value - reach, self.value + reach
+
+    @property
+    def ratio(self) -> float:
+        return math.exp(self.value)
+
+    @property
+    def ratio_interval(self) -> tuple[float, float]:
+        low, high = self.bounds()
+        return math.exp(low), math.exp(high)
+
+
+def median_score(logs: Sequence[float] | np.ndarray) -> Score:
+    low, middle, high = np.quantile(logs, [0.25, 0.5, 0.75])
+    # For normal data: sigma is IQR / 1.349, and a median's error 1.253 sigma / sqrt(n).
+    return Score(float(middle), float(0.929 * (high - low) / math.sqrt(len(logs))))
+
+
+def mean_of(scores: Sequence[Score], noise: Noise) -> Estimate:
+    return _estimate(_mean(scores), [scores], noise)
+
+
+def difference(new: Sequence[Score], old: Sequence[Score], noise: Noise) -> Estimate:
+    return _estimate(_mean(new) - _mean(old), [new, old], noise)
+
+
+def _mean(scores: Sequence[Score]) -> float:
+    return math.fsum(score.value for score in scores) / len(scores)
+
+
+def _estimate(value: float, groups: Sequence[Sequence[Score]], noise: Noise) -> Estimate:
+    squares = sum((score.value - _mean(group)) ** 2 for group in groups for score in group)
+    freedom = noise.weight + sum(len(group) - 1 for group in groups)
+    pooled = (noise.weight * noise.prior**2 + squares) / freedom
+    variance = noise.shared**2
+    for group in groups:
+        within = sum(score.error**2 for score in group) / len(group)
+        variance += max(pooled, within) / len(group)
+    return Estimate(value, math.sqrt(variance), freedom)

@@ -1,0 +1,165 @@
+"""The one function that decides. Everything else shows its answer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pytest_opprof.analysis.culprits import find_culprits
+from pytest_opprof.analysis.units import format_us
+from pytest_opprof.judge.budgets import check_budgets, describe_speedup, estimate_speedup
+from pytest_opprof.judge.caveats import find_caveats
+from pytest_opprof.judge.evidence import Evidence, Finding, Rules
+from pytest_opprof.judge.result import WORST_FIRST, Result
+from pytest_opprof.judge.scores import median_us
+from pytest_opprof.judge.timegate import Comparison, compare_time
+from pytest_opprof.judge.workgate import TRADED_FOR_TIME, compare_work, describe_work, same_work
+from pytest_opprof.trace.timing import steps_us
+
+_MOST_CULPRITS = 10
+
+
+@dataclass(frozen=True)
+class Decision:
+    result: Result
+    wants_process: bool = False  # ask again with one more sample
+    store: bool = False  # make it the baseline, if the whole test passes
+
+
+def decide(evidence: Evidence, rules: Rules) -> Decision:
+    record = evidence.record
+    result = Result(
+        test=evidence.test,
+        name=record.name,
+        device=record.conditions.device,
+        conditions=str(record.conditions),
+        verdict="unmeasured",
+        budgets=rules.budgets,
+        notes=list(evidence.notes),
+    )
+    if reason := evidence.fault or evidence.problem:
+        result.reason = reason
+        result.fails = bool(evidence.fault or rules.budgets or rules.strict)
+        return Decision(result)
+
+    times = _compare_times(evidence, rules)
+    findings = [
+        *check_budgets(evidence, rules),
+        *(comparison.finding for comparison in times),
+        *_work_findings(evidence, rules, times),
+    ]
+    keeps_baseline = _keeps_baseline(evidence, rules, times)
+    must_record = rules.update and not keeps_baseline
+    if must_record and evidence.replica_problem:
+        reason = f"not stored: {evidence.replica_problem}"
+        findings = [f for f in findings if f.verdict == "over_budget"]
+        findings.append(Finding("inconclusive", None, reason))
+    findings.sort(key=lambda finding: WORST_FIRST.index(finding.verdict))
+    worst = findings[0]
+    result.verdict, result.metric, result.reason = worst.verdict, worst.metric, worst.reason
+    result.fails = any(_fails(finding, rules) for finding in findings)
+    _fill_figures(result, evidence, times)
+    _explain(result, evidence, rules, findings, times)
+
+    settled = worst.verdict == "over_budget" or (worst.verdict == "regressed" and result.fails)
+    wants_process = any(f.open and (f.suspect or not settled) for f in findings) or (
+        must_record and bool(record.samples) and not settled
+    )
+    return Decision(
+        result,
+        wants_process=wants_process and not evidence.is_final(rules),
+        store=must_record and not result.fails and not evidence.replica_problem,
+    )
+
+
+def _fails(finding: Finding, rules: Rules) -> bool:
+    if finding.verdict in ("over_budget", "unmeasured"):
+        return True  # here, unmeasured is a budget that could not be checked
+    if rules.update:
+        return False
+    return finding.verdict == "regressed" or (
+        rules.strict and finding.verdict in ("new", "inconclusive")
+    )
+
+
+def _compare_times(evidence: Evidence, rules: Rules) -> list[Comparison]:
+    samples = evidence.record.samples
+    if not samples or evidence.baseline is None or not evidence.baseline.samples:
+        return []
+    metrics = ("time_us", "wall_us") if samples[0].device_us else ("time_us",)
+    return [compare_time(evidence, rules, metric) for metric in metrics]
+
+
+def _work_findings(evidence: Evidence, rules: Rules, times: list[Comparison]) -> list[Finding]:
+    record, baseline = evidence.record, evidence.baseline
+    findings = [] if baseline is None else compare_work(baseline.work, record.work, rules)
+    if any(comparison.finding.verdict == "improved" for comparison in times):
+        findings = [finding for finding in findings if finding.metric not in TRADED_FOR_TIME]
+    if evidence.missing:
+        now = f"{format_us(median_us(record.samples, 'time_us'))}; " if record.samples else ""
+        findings.append(Finding("new", None, now + evidence.missing))
+    elif not times:
+        findings.append(Finding("unchanged", None, "work has not grown"))
+    return findings
+
+
+def _keeps_baseline(evidence: Evidence, rules: Rules, times: list[Comparison]) -> bool:
+    """Rewriting a baseline that still holds would absorb each small slowdown in turn."""
+    baseline = evidence.baseline
+    if baseline is None or evidence.missing or not same_work(baseline.work, evidence.record.work):
+        return False
+    well_sampled = len(baseline.samples) >= rules.runs
+    return all(
+        one.finding.verdict == "unchanged"
+        or (one.finding.verdict == "inconclusive" and not one.finding.suspect and well_sampled)
+        for one in times
+    )
+
+
+def _fill_figures(result: Result, evidence: Evidence, times: list[Comparison]) -> None:
+    record, baseline = evidence.record, evidence.baseline
+    result.work = record.work
+    result.baseline_work = baseline.work if baseline else None
+    result.processes = max(1, len(record.samples))
+    if record.samples:
+        result.time_us = median_us(record.samples, "time_us")
+        result.wall_us = median_us(record.samples, "wall_us")
+        result.samples_us = [steps_us(sample, "time_us") for sample in record.samples]
+    if evidence.references:
+        speedup = estimate_speedup(evidence)
+        result.speedup, result.speedup_interval = speedup.ratio, speedup.ratio_interval
+    if times and baseline:
+        result.baseline_us = times[0].baseline_us
+        result.baseline_samples_us = [steps_us(sample, "time_us") for sample in baseline.samples]
+        shown = next((one for one in times if one.finding.metric == result.metric), times[0])
+        low, high = shown.estimate.ratio_interval
+        result.change, result.change_interval = shown.estimate.ratio - 1, (low - 1, high - 1)
+        result.tolerance = shown.tolerance
+
+
+def _explain(
+    result: Result,
+    evidence: Evidence,
+    rules: Rules,
+    findings: list[Finding],
+    times: list[Comparison],
+) -> None:
+    record, baseline = evidence.record, evidence.baseline
+    about_time = [comparison.finding for comparison in times]
+    notes = [
+        f"{finding.verdict}: {finding.reason}"
+        for finding in findings[1:]
+        # Work that grew is described below, with the rest of the work.
+        if finding.verdict not in ("unchanged", "regressed") or finding in about_time
+        if not (finding.verdict in ("unchanged", "inconclusive") and finding in about_time)
+    ]
+    if evidence.references and result.metric != "speedup":
+        notes.append(describe_speedup(evidence))
+    if baseline is not None:
+        but = result.metric if result.verdict == "regressed" else None
+        notes += describe_work(baseline.work, record.work, but=but)
+        if changes := record.environment.differences(baseline.environment, hardware=False):
+            notes.append(f"since the baseline: {'; '.join(changes)}")
+        slower = any(finding.verdict == "regressed" for finding in about_time)
+        culprits = find_culprits(baseline.work.ops, record.work.ops, slower=slower)
+        result.culprits = culprits[:_MOST_CULPRITS]
+    result.notes = notes + result.notes + find_caveats(evidence, rules)

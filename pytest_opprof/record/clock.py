@@ -1,0 +1,30 @@
+"""The real clocks, out of reach of libraries that fake time."""
+
+from __future__ import annotations
+
+import os
+import time
+
+
+class Clock:
+    # Class attributes, because freezegun rewrites module-level aliases as well.
+    wall_ns = staticmethod(time.perf_counter_ns)
+    thread_ns = staticmethod(time.thread_time_ns)
+    process_ns = staticmethod(time.process_time_ns)
+
+    def __init__(self) -> None:
+        try:
+            self._schedstat: int | None = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        except OSError:
+            self._schedstat = None
+
+    def delay_ns(self) -> int:
+        """How long this thread has waited for a core so far. Only Linux says; 0 elsewhere."""
+        if self._schedstat is None:
+            return 0
+        return int(os.pread(self._schedstat, 96, 0).split()[1])
+
+    def close(self) -> None:
+        if self._schedstat is not None:
+            os.close(self._schedstat)
+            self._schedstat = None

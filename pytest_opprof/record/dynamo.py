@@ -1,0 +1,74 @@
+"""What torch.compile did, from Dynamo's private records. Never imports Dynamo itself."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from pytest_opprof.trace import labels
+from pytest_opprof.trace.model import Trace
+
+
+def _utils() -> Any:
+    return sys.modules.get("torch._dynamo.utils")
+
+
+def frames_compiled() -> int:
+    """How many times Dynamo has set out to compile a frame in this process."""
+    utils = _utils()
+    return 0 if utils is None else int(utils.counters.get("frames", {}).get("total", 0))
+
+
+def abandoned_frames(count: int) -> list[str]:
+    """Notes on those of the last `count` frames that Dynamo left to run eagerly."""
+    recent = _utils().get_compilation_metrics()[-count:] if count > 0 else []
+    return [
+        f"torch.compile gave up on {frame.co_name} ({Path(frame.co_filename).name}:"
+        f"{frame.co_firstlineno}) and runs it eagerly: {_summary(frame.fail_reason)}"
+        for frame in recent
+        if frame.fail_reason and frame.co_filename
+    ]
+
+
+def mark_graph_breaks(trace: Trace) -> None:
+    """Writes the reason on each compiled region that is known to end in a graph break.
+
+    Going by the regions that ran, and not by Dynamo's counters, gives the same answer whichever
+    test compiled the function first.
+    """
+    regions = [event for event in trace.events if event.name.startswith(labels.COMPILED_REGION)]
+    if not regions or (utils := _utils()) is None:
+        return
+    frames = {str(frame.compile_id): frame for frame in utils.get_compilation_metrics()}
+    for region in regions:
+        if (frame := frames.get(region.name.rpartition(" ")[2])) is None:
+            continue
+        for found in reversed(utils.graph_break_reasons):
+            stack = found.user_stack
+            if not stack or (stack[0].filename, stack[0].name) != (
+                frame.co_filename,
+                frame.co_name,
+            ):
+                continue
+            reason = _summary(found.reason)
+            # A branch on a tensor breaks without a restart, so only what follows gives it away.
+            resumed = f"resume_in_{frame.co_name.rpartition('resume_in_')[2].split('_at_')[0]}"
+            if any(_summary(text) == reason for text in frame.restart_reasons or ()) or any(
+                region.start_ns < inner.start_ns < region.end_ns
+                and (later := frames.get(inner.name.rpartition(" ")[2])) is not None
+                and (later.co_name or "").endswith(f"{resumed}_at_{stack[0].lineno}")
+                for inner in regions
+            ):
+                place = f"{Path(stack[-1].filename).name}:{stack[-1].lineno}"
+                region.args = {labels.GRAPH_BREAK_ARG: f"{reason} at {place}"}
+                break
+
+
+def _summary(reason: str) -> str:
+    if reason.startswith("generic_jump"):
+        return "a branch on a tensor's value"
+    explanation = re.search(r"Explanation: (.*)", reason)
+    title = reason.strip().partition("\n")[0]
+    return (f"{title}: {explanation[1]}" if explanation else title)[:200].rstrip(". ")

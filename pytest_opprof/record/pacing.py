@@ -1,0 +1,96 @@
+"""How many rounds to time, and in what order."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Sequence
+from statistics import median
+
+from pytest_opprof.record.stepper import Steps
+from pytest_opprof.record.timer import Round, Timer
+
+__tracebackhide__ = True
+
+MIN_ROUNDS = 3
+
+# Lazy compilation and clock ramps can hold a step on a slow plateau for dozens of calls.
+_WARM_STEPS = 40
+_WARM_ROUNDS = 8
+_WARM_LIMIT_S = 1.0
+_ROUNDS = 30
+_ROUNDS_LIMIT_S = 0.6
+_FEWEST_UNHURRIED_ROUNDS = 5
+_DRIFT = 1.25
+_EXTRA_WINDOWS = 3
+
+Pace = Callable[["Pacer"], Steps[None]]
+
+
+class Pacer:
+    """Drives one timer, or several in turns, and knows which rounds came after the warm-up."""
+
+    def __init__(self, timers: Sequence[Timer]) -> None:
+        self.timers = timers
+        self._first_kept: int | None = None
+        self._order = random.Random()
+
+    def warm_up(self) -> Steps[None]:
+        main = self.timers[0]
+        # With few steps allowed, most are kept for timing.
+        steps_until = main.stepper.done + main.stepper.left / 3 - 1
+        elapsed_s = self._stopwatch()
+        while main.stepper.done <= steps_until and elapsed_s() < _WARM_LIMIT_S:
+            if len(main.rounds) >= _WARM_ROUNDS and main.stepper.done >= _WARM_STEPS:
+                break
+            yield from self.turn(adapt=True)
+        self._first_kept = len(main.rounds)
+
+    def turn(self, *, adapt: bool = False) -> Steps[None]:
+        for timer in self._order.sample(self.timers, len(self.timers)):
+            yield from timer.round(adapt=adapt)
+
+    def run(self) -> Steps[None]:
+        """Warms up, then times a window of rounds; again, a few times, while they drift."""
+        if self._first_kept is None:
+            yield from self.warm_up()
+        main = self.timers[0]
+        for extra in range(_EXTRA_WINDOWS + 1):
+            first = len(main.rounds)
+            elapsed_s = self._stopwatch()
+            while (count := len(main.rounds) - first) < _FEWEST_UNHURRIED_ROUNDS or (
+                count < _ROUNDS and elapsed_s() < _ROUNDS_LIMIT_S
+            ):
+                yield from self.turn()
+            self._first_kept = first
+            slow = elapsed_s() > 2 * _ROUNDS_LIMIT_S
+            if (slow and extra) or not drift(main.rounds[first:]):
+                return
+
+    def kept(self) -> list[list[Round]]:
+        """Each timer's rounds after the warm-up, or the later ones if steps ran out early."""
+        count = min(len(timer.rounds) for timer in self.timers)
+        first = self._first_kept
+        if first is None or count - first < MIN_ROUNDS:
+            first = max(0, min(count // 2, count - MIN_ROUNDS))
+        return [timer.rounds[first:count] for timer in self.timers]
+
+    def _stopwatch(self) -> Callable[[], float]:
+        wall_ns = self.timers[0].clock.wall_ns
+        began_ns = wall_ns()
+        return lambda: (wall_ns() - began_ns) / 1e9 / len(self.timers)
+
+
+def drift(rounds: Sequence[Round]) -> float:
+    """The change from the first third of the rounds to the last, or 0 if it is slight."""
+    third = max(2, len(rounds) // 3)
+    early, late = rounds[:third], rounds[-third:]
+
+    def ratio(value: Callable[[Round], float]) -> float:
+        return median(map(value, late)) / median(map(value, early))
+
+    step = ratio(lambda one: one.wall_us - one.delay_us)
+    machine = ratio(lambda one: sum(one.probes_us.values()))
+    # What the probes share is the machine's drift, not the step's.
+    if all(max(change, 1 / change) > _DRIFT for change in (step, step / machine)):
+        return step - 1
+    return 0.0

@@ -1,0 +1,54 @@
+"""What to record, and what came of it. Free of torch, so that settings can be checked early."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_opprof.trace.model import Trace
+from pytest_opprof.trace.timing import Timing
+
+
+class Unmeasurable(Exception):
+    """There is no honest figure. The message says why and what to do."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    wait: int = 0
+    warmup: int = 1
+    active: int = 3
+    repeat: int = 1
+    skip_first: int = 0
+    skip_first_wait: int = 0
+    max_steps: int | None = None
+    device: str | None = None
+    threads: int | None = 1
+    cold_cache: bool = False
+    profiler: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def scheduled_steps(self) -> int:
+        skipped_wait = self.wait if self.skip_first_wait else 0
+        cycle = self.wait + self.warmup + self.active
+        return self.skip_first + self.repeat * cycle - skipped_wait
+
+
+@dataclass
+class Recording:
+    """Filled in as steps run, so that it holds whatever was finished when they stop."""
+
+    device: str = "cpu"
+    device_model: str = ""
+    has_kernels: bool = False
+    lock_name: str = "cpu"
+    torch_version: str = ""
+    threads: int = 1
+    cycles: list[Trace] = field(default_factory=list)  # one trace per profiler cycle
+    timing: Timing | None = None
+    reference: Timing | None = None  # the other side of a speedup
+    steps: int = 0
+    compiled_at: list[int] = field(default_factory=list)  # steps, after the first, that compiled
+    problem: str | None = None
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,211 @@
+"""One measurement in one process: first steps, the profiled pass, the timed pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from typing import Protocol
+
+import torch
+
+from pytest_opprof.record import dynamo
+from pytest_opprof.record.clock import Clock
+from pytest_opprof.record.devices import find_device
+from pytest_opprof.record.devices.base import Device
+from pytest_opprof.record.pacing import MIN_ROUNDS, Pace, Pacer, drift
+from pytest_opprof.record.plan import Plan, Recording, Unmeasurable
+from pytest_opprof.record.profiler import RIVAL_PROFILER, Profiler
+from pytest_opprof.record.rivals import Rivals
+from pytest_opprof.record.steady import manual_gc, steady_allocator, torch_threads
+from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
+from pytest_opprof.record.timer import Timer, to_timing
+from pytest_opprof.record.tracers import PausedCoverage, find_tracer
+
+__tracebackhide__ = True
+
+_MOST_FIRST_STEPS = 4
+
+
+class Host(Protocol):
+    """What a recorder needs from whoever runs it."""
+
+    rivals: Rivals
+
+    def lock(self, name: str) -> None: ...
+
+    def say(self, phase: str) -> None: ...
+
+
+def empty_recording(problem: str | None = None) -> Recording:
+    return Recording(torch_version=str(torch.__version__).partition("+")[0], problem=problem)
+
+
+class Recorder:
+    def __init__(
+        self,
+        plan: Plan,
+        stepper: Stepper,
+        host: Host,
+        *,
+        profile: bool = True,
+        pace: Pace | None = Pacer.run,
+        reference: Stepper | None = None,
+    ) -> None:
+        """Without `pace` nothing is timed. Without `profile`, only kernels are profiled."""
+        self.recording = empty_recording()
+        self.plan = plan
+        self._stepper = stepper
+        self._steppers = [stepper] if reference is None else [stepper, reference]
+        self._host = host
+        self._profile = profile
+        self._pace = pace
+        self._device = Device()
+        self._profiler: Profiler | None = None
+        self._pacer: Pacer | None = None
+        self._collect: Callable[[], object] = lambda: None
+        self._frames: int | None = None
+
+    def run(self) -> Steps[None]:
+        """May be closed at any step; `recording` then holds what was finished."""
+        recording = self.recording
+        for stepper in self._steppers:
+            stepper.limit = self.plan.max_steps or stepper.limit
+        try:
+            with torch_threads(self.plan.threads), steady_allocator():
+                recording.threads = torch.get_num_threads()
+                yield from self._record()
+        except OutOfSteps:
+            pass
+        except Unmeasurable as error:
+            recording.problem = str(error)
+            # The test still gets its result.
+            for stepper in self._steppers:
+                if not stepper.done:
+                    yield from stepper.once()
+        finally:
+            recording.steps = self._stepper.done
+            recording.problem = recording.problem or self._conclude()
+
+    def region(self, name: str) -> AbstractContextManager[object]:
+        return self._profiler.region(name) if self._profiler else nullcontext()
+
+    def paused(self) -> AbstractContextManager[object]:
+        if self._profiler:
+            return self._profiler.paused()
+        timers = self._pacer.timers if self._pacer else ()
+        return next((timer.paused() for timer in timers if timer.running), nullcontext())
+
+    def _record(self) -> Steps[None]:
+        self._use(find_device(self.plan.device))
+        if self._pace and (tracer := find_tracer()):
+            raise Unmeasurable(f"{tracer} is slowing Python down; run without it")
+        yield from self._first_steps()
+        if self.plan.device is None:  # the first step may have been the first to use it
+            self._use(find_device(None))
+        with ExitStack() as stack:
+            self._collect = stack.enter_context(manual_gc())
+            clock = stack.enter_context(closing(Clock()))
+            if self._device.has_kernels and self._pace and self.plan.max_steps is None:
+                # Device time comes from the profile, so the device must be warm by then.
+                self._host.say("warming up")
+                yield from self._new_pacer(clock).warm_up()
+                self._pacer = None
+            if self._profile or self._device.has_kernels:
+                yield from self._profiled_pass()
+            if self._pace:
+                yield from self._timed_pass(self._pace, clock)
+
+    def _use(self, device: Device) -> None:
+        self._device = device
+        recording = self.recording
+        recording.device, recording.device_model = device.type, device.model
+        recording.has_kernels, recording.lock_name = device.has_kernels, device.lock_name
+        self._host.lock(device.lock_name)
+
+    def _first_steps(self) -> Steps[None]:
+        """Lets lazy set-up and compilation finish before a profiler is prepared."""
+        self._host.say("first steps")
+        reserved = self.plan.scheduled_steps + (MIN_ROUNDS if self._pace else 0)
+        frames = frames_at_start = dynamo.frames_compiled()
+        for number in range(_MOST_FIRST_STEPS):
+            if self._stepper.left <= reserved:
+                break
+            for stepper in self._steppers:
+                yield from stepper.step()
+            self._note_compilation()
+            frames, frames_before = dynamo.frames_compiled(), frames
+            if number and frames == frames_before:
+                break
+        self.recording.notes += dynamo.abandoned_frames(frames - frames_at_start)
+
+    def _profiled_pass(self) -> Steps[None]:
+        self._host.say("profiling")
+
+        def between_steps() -> None:
+            self._between_steps()
+            if self.plan.cold_cache:
+                self._device.flush_cache()
+
+        self._profiler = Profiler(self.plan, self._device, self._host.rivals)
+        try:
+            cycles = yield from self._profiler.run(self._stepper, between_steps)
+        finally:
+            self._profiler = None
+        self._note_compilation()
+        if self.plan.device is None and not any(map(self._device.was_used, cycles)):
+            self._use(Device())
+        for trace in cycles:
+            trace.device, trace.device_model = self._device.type, self._device.model
+        self.recording.cycles = cycles
+
+    def _timed_pass(self, pace: Pace, clock: Clock) -> Steps[None]:
+        self._host.say("timing")
+        rivals = self._host.rivals
+        starts = rivals.starts
+        with PausedCoverage():
+            yield from pace(self._new_pacer(clock))
+        self._note_compilation()
+        if rivals.running or rivals.starts != starts:
+            raise Unmeasurable(RIVAL_PROFILER)
+
+    def _new_pacer(self, clock: Clock) -> Pacer:
+        cold = self.plan.cold_cache
+        timers = [
+            Timer(stepper, self._device, clock, cold_cache=cold, between_rounds=self._between_steps)
+            for stepper in self._steppers
+        ]
+        self._pacer = Pacer(timers)
+        return self._pacer
+
+    def _between_steps(self) -> None:
+        self._collect()
+        self._note_compilation()
+
+    def _note_compilation(self) -> None:
+        if self._stepper.done:  # the first step is expected to compile
+            frames = dynamo.frames_compiled()
+            if self._frames is not None and frames > self._frames:
+                self.recording.compiled_at.append(self._stepper.done)
+            self._frames = frames
+
+    def _conclude(self) -> str | None:
+        """Keeps the timed rounds. Says so if there were too few steps."""
+        recording = self.recording
+        kept = self._pacer.kept() if self._pacer else [[]]
+        lacks_profile = (self._profile or self._device.has_kernels) and not recording.cycles
+        if lacks_profile or (self._pace and len(kept[0]) < MIN_ROUNDS):
+            needed = self.plan.scheduled_steps + (MIN_ROUNDS if self._pace else 0)
+            if self._stepper.left < 1:
+                advice = f"raise max_steps to {needed} or more"
+            else:
+                advice = "pass items that can be iterated again, such as a list, and do not break"
+            return f"too few steps: {recording.steps} finished; {advice}"
+        if self._pace:
+            recording.timing = to_timing(kept[0])
+            recording.reference = to_timing(kept[1]) if kept[1:] else None
+            if change := drift(kept[0]):
+                recording.notes.append(
+                    f"step time drifted by {change:+.0%} while it was timed; if steps change "
+                    "their inputs or state, reset them in setup="
+                )
+        return None

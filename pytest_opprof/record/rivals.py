@@ -1,0 +1,62 @@
+"""Watches for profilers that are not ours.
+
+torch allows one at a time and does not check: a second one silently cancels the first, and the
+process then crashes. Its own flags miss a profiler that is warming up, so we wrap the three
+private functions through which every profiler starts and stops.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.autograd.profiler as autograd_profiler
+
+_STARTS = ("_prepare_profiler", "_enable_profiler")
+_STOPS = ("_disable_profiler",)
+
+
+class Rivals:
+    def __init__(self) -> None:
+        self.starts = 0
+        #: Called just before another profiler starts, so that ours can stop first.
+        self.give_way: Callable[[], None] | None = None
+        self._running = False
+        self._ours = False
+        self._originals = {name: getattr(autograd_profiler, name) for name in _STARTS + _STOPS}
+        for name, original in self._originals.items():
+            setattr(autograd_profiler, name, self._watch(original, starts=name in _STARTS))
+
+    def close(self) -> None:
+        for name, original in self._originals.items():
+            setattr(autograd_profiler, name, original)
+
+    @property
+    def running(self) -> bool:
+        return self._running or torch._C._autograd._profiler_enabled()
+
+    @contextmanager
+    def ours(self) -> Iterator[None]:
+        before, self._ours = self._ours, True
+        try:
+            yield
+        finally:
+            self._ours = before
+
+    def _watch(self, original: Callable[..., Any], *, starts: bool) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._ours:
+                return original(*args, **kwargs)
+            if starts:
+                self.starts += 1
+                if self.give_way is not None:
+                    self.give_way()
+            result = original(*args, **kwargs)
+            self._running = starts
+            return result
+
+        return watched

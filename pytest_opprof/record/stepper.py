@@ -1,0 +1,125 @@
+"""Runs steps, whether a step is a call or the body of the user's loop.
+
+Recording is written as generators. A loop's step is a `yield` of its item all the way up to the
+user's `for`; a call's step yields nothing.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+Steps = Generator[Any, None, T]
+
+
+class OutOfSteps(Exception):
+    """The items ran out, or `max_steps` was reached."""
+
+
+class LazyResult(TypeError):
+    """The step only built a coroutine or generator, which takes no time and does no work."""
+
+
+class Stepper:
+    #: Nothing has to happen between steps, so several can share one pair of clock readings.
+    back_to_back = False
+
+    def __init__(self) -> None:
+        self.done = 0
+        self.limit: float = math.inf
+        self.first_result: Any = None
+
+    @property
+    def left(self) -> float:
+        return self.limit - self.done
+
+    def prepare(self) -> None:
+        """The unmeasured part, due before every `run`."""
+        if self.left < 1:
+            raise OutOfSteps
+
+    def run(self, count: int = 1) -> Steps[None]:
+        raise NotImplementedError
+
+    def step(self) -> Steps[None]:
+        self.prepare()
+        yield from self.run()
+
+    def once(self) -> Steps[None]:
+        """One step, if there is an item for it."""
+        with suppress(OutOfSteps):
+            yield from self.step()
+
+
+class CallStepper(Stepper):
+    def __init__(self, call: Callable[[], Any], setup: Callable[[], object] | None = None) -> None:
+        super().__init__()
+        self._call = call
+        self._setup = setup
+        self.back_to_back = setup is None
+
+    def prepare(self) -> None:
+        super().prepare()
+        if self._setup is not None:
+            _refuse_lazy(self._setup())
+
+    def run(self, count: int = 1) -> Steps[None]:
+        call = self._call
+        repeats = count
+        if self.done == 0:
+            self.first_result = _refuse_lazy(call())
+            repeats -= 1
+        for _ in itertools.repeat(None, repeats):
+            call()
+        self.done += count
+        yield from ()
+
+
+class LoopStepper(Stepper):
+    def __init__(self, items: Iterable[Any], setup: Callable[[], object] | None = None) -> None:
+        super().__init__()
+        self._items = items
+        self._iterator: Iterator[Any] = iter(items)
+        self._setup = setup
+        self._item: Any = None
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._item = self._fetch()
+        if self._setup is not None:
+            _refuse_lazy(self._setup())
+
+    def _fetch(self) -> Any:
+        for item in self._iterator:
+            return item
+        self._iterator = iter(self._items)
+        for item in self._iterator:
+            return item
+        raise OutOfSteps
+
+    def run(self, count: int = 1) -> Steps[None]:
+        yield self._item
+        self.done += 1
+
+
+def _refuse_lazy(result: T) -> T:
+    if inspect.iscoroutine(result):
+        result.close()
+        kind, body = "a coroutine", "await step()"
+    elif inspect.isasyncgen(result):
+        kind, body = "an async generator", "[item async for item in step()]"
+    elif inspect.isgenerator(result):
+        kind, body = "a generator", "list(step())"
+    else:
+        return result
+    raise LazyResult(
+        f"the function returned {kind}, so none of its work would be measured. "
+        f"Write `for _ in opprof.steps(): {body}`"
+    )

@@ -1,0 +1,25 @@
+"""Chrome traces as files."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from pytest_opprof.trace.chrome import to_chrome
+from pytest_opprof.trace.model import Trace
+
+
+def export_trace(folder: Path, name: str, trace: Trace) -> None:
+    """Writes `<folder>/<name>/<name>.<time>.pt.trace.json`.
+
+    TensorBoard reads the worker and the time from the file name. HTA takes all the files in one
+    folder for ranks of one job, so each measurement has its own.
+    """
+    own = folder / name
+    own.mkdir(parents=True, exist_ok=True)
+    earlier = [path for path in own.glob("*.pt.trace.json") if path.name.startswith(f"{name}.")]
+    written = own / f"{name}.{time.time_ns()}.pt.trace.json"
+    written.write_bytes(to_chrome(trace))
+    for path in earlier:
+        if path != written:
+            path.unlink()

@@ -1,0 +1,68 @@
+"""Results for programs. These keys are a promise: add to them, and never change one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from pytest_opprof.analysis.culprits import Culprit
+from pytest_opprof.analysis.work import COUNTS
+from pytest_opprof.judge.result import Result
+
+FORMAT = 1
+
+
+def to_json(results: Sequence[Result]) -> bytes:
+    ordered = sorted(results, key=lambda result: (result.test, result.name or ""))
+    document = {"format": FORMAT, "results": [_entry(result) for result in ordered]}
+    # msgspec writes null for NaN and infinity.
+    return msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
+
+
+def junit_properties(result: Result) -> list[tuple[str, object]]:
+    prefix = "opprof" if result.name is None else f"opprof_{result.name}"
+    entry = _entry(result)
+    keys = ("verdict", "time_us", "baseline_us", "change", "flops", "peak_bytes")
+    return [(f"{prefix}_{key}", entry[key]) for key in keys if entry[key] is not None]
+
+
+def _entry(result: Result) -> dict[str, Any]:
+    work = result.work
+    return {
+        "test": result.test,
+        "name": result.name,
+        "device": result.device,
+        "verdict": result.verdict,
+        "metric": result.metric,
+        "reason": result.reason,
+        "notes": result.notes,
+        "fails": result.fails,
+        "stored": result.stored,
+        "processes": result.processes,
+        "budgets": result.budgets,
+        "time_us": result.time_us,
+        "baseline_us": result.baseline_us,
+        "change": result.change,
+        "change_interval": result.change_interval,
+        "wall_us": result.wall_us,
+        "speedup": result.speedup,
+        "speedup_interval": result.speedup_interval,
+        **{name: work.median(name) if work else None for name in COUNTS},
+        "flops_per_s": result.flops_per_s,
+        "uncounted": work.uncounted if work else None,
+        "culprits": [_culprit(culprit) for culprit in result.culprits],
+    }
+
+
+def _culprit(culprit: Culprit) -> dict[str, Any]:
+    calls = round(culprit.delta("calls"), 2)
+    return {
+        "op": culprit.row.name,
+        "delta_us": round(culprit.delta("time_us"), 1),
+        "delta_calls": int(calls) if calls.is_integer() else calls,
+        "delta_bytes": int(culprit.delta("allocated_bytes")),
+        "source": culprit.row.source or None,
+        "module": culprit.row.module or None,
+    }

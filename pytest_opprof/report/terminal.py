@@ -1,0 +1,108 @@
+"""The table at the end of a run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pytest_opprof.analysis.units import format_bytes, format_change, format_flops, format_us
+from pytest_opprof.judge.result import WORST_FIRST, Result
+
+_MOST_QUIET_ROWS = 20
+_HEADER = ("verdict", "time", "baseline", "change", "FLOP/s", "peak", "test")
+_WORK_HEADER = ("verdict", "FLOPs", "allocated", "peak", "test")
+
+
+class Line(NamedTuple):
+    text: str
+    colour: str | None = None
+
+
+def worst_first(results: Sequence[Result]) -> list[Result]:
+    return sorted(results, key=lambda r: (WORST_FIRST.index(r.verdict), r.test, r.name or ""))
+
+
+def nothing_compared(results: Sequence[Result]) -> bool:
+    return all(result.baseline_work is None and not result.stored for result in results)
+
+
+def table(results: Sequence[Result], *, verbose: bool) -> Iterator[Line]:
+    """Unless `verbose`, rows that need no attention are cut short."""
+    ordered = worst_first(results)
+    quiet = [r for r in ordered if not r.fails and (r.stored or r.verdict in ("unchanged", "new"))]
+    hidden = set() if verbose else {id(result) for result in quiet[_MOST_QUIET_ROWS:]}
+    shown = [result for result in ordered if id(result) not in hidden]
+    timed = any(result.time_us is not None for result in results)
+    header = _HEADER if timed else _WORK_HEADER
+    rows = [_timed_cells(result) if timed else _work_cells(result) for result in shown]
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+
+    def layout(cells: Sequence[str]) -> str:
+        figures = (cell.rjust(width) for cell, width in zip(cells[1:-1], widths[1:], strict=False))
+        return "  ".join([cells[0].ljust(widths[0]), *figures, cells[-1]])
+
+    yield Line(layout(header))
+    said: set[str] = set()
+    for result, cells in zip(shown, rows, strict=True):
+        yield Line(layout(cells), _colour(result))
+        for remark in _remarks(result):
+            if verbose or remark not in said or result.verdict != "new":
+                said.add(remark)
+                yield Line(f"    {remark}")
+    if hidden:
+        yield Line(f"... and {len(hidden)} more (-v lists them)")
+
+
+def counts(results: Sequence[Result]) -> str:
+    tally = Counter(result.verdict for result in results)
+    text = ", ".join(f"{tally[verdict]} {verdict}" for verdict in WORST_FIRST if tally[verdict])
+    stored = sum(result.stored for result in results)
+    return f"{text}; {stored} stored" if stored else text
+
+
+def _remarks(result: Result) -> list[str]:
+    if result.fails:  # its failure message has said it all
+        return []
+    if result.stored or result.verdict == "unchanged":
+        return result.notes
+    # The time is in the table already, and without it one line serves every new test.
+    time = f"{format_us(result.time_us)}; " if result.time_us and result.verdict == "new" else ""
+    return [result.reason.removeprefix(time), *result.notes]
+
+
+def _colour(result: Result) -> str | None:
+    if result.fails:
+        return "red"
+    if result.stored or result.verdict == "unchanged":
+        return None
+    return "green" if result.verdict == "improved" else "yellow"
+
+
+def _timed_cells(result: Result) -> tuple[str, ...]:
+    change = "-"
+    if result.change is not None and result.change_interval is not None:
+        low, high = map(format_change, result.change_interval)
+        change = f"{format_change(result.change)} ({low} to {high})"
+    rate = result.flops_per_s
+    return (
+        result.verdict,
+        "-" if result.time_us is None else format_us(result.time_us),
+        "-" if result.baseline_us is None else format_us(result.baseline_us),
+        change,
+        "-" if rate is None else format_flops(rate).removesuffix("FLOP").strip(),
+        _count(result, "peak_bytes"),
+        result.label,
+    )
+
+
+def _work_cells(result: Result) -> tuple[str, ...]:
+    figures = (_count(result, name) for name in ("flops", "allocated_bytes", "peak_bytes"))
+    return (result.verdict, *figures, result.label)
+
+
+def _count(result: Result, name: str) -> str:
+    value = result.work.median(name) if result.work else None
+    if value is None:
+        return "-"
+    return format_flops(value) if name == "flops" else format_bytes(value)

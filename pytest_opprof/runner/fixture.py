@@ -1,0 +1,153 @@
+"""The `opprof` fixture's interface. With --opprof it hands the steps to a meter."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+
+import pytest
+
+from pytest_opprof.record.stepper import CallStepper, LoopStepper, Stepper, Steps
+from pytest_opprof.runner.marker import Options, is_perf_test, options_for
+from pytest_opprof.runner.measurement import Measurement
+
+if TYPE_CHECKING:
+    from pytest_opprof.runner.meter import Meter
+
+__tracebackhide__ = True
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+#: Present when this process measures. Gives each test's meter.
+METERS: pytest.StashKey[Callable[[pytest.Item], Meter]] = pytest.StashKey()
+
+
+class Opprof:
+    """Measures steps under --opprof, and runs each once without it."""
+
+    def __init__(self, item: pytest.Item, meter: Meter | None) -> None:
+        self._item = item
+        opted_out = item.get_closest_marker("perf") is not None and not is_perf_test(item)
+        self._meter = None if opted_out else meter
+        self._names: list[str | None] = []
+        self._inside = False
+
+    @property
+    def enabled(self) -> bool:
+        """Whether this test is being measured."""
+        return self._meter is not None
+
+    def __call__(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Measures `fn(*args, **kwargs)` and returns the first call's result."""
+        self._require_callable(fn, "opprof")
+        call = functools.partial(fn, *args, **kwargs) if args or kwargs else fn
+        result: T = self.measure(call).result
+        return result
+
+    def measure(
+        self,
+        fn: Callable[[], Any],
+        *,
+        name: str | None = None,
+        setup: Callable[[], object] | None = None,
+        **overrides: Any,
+    ) -> Measurement:
+        """Measures `fn()`. `setup` runs before every step; `overrides` are marker arguments."""
+        self._require_callable(fn, "measure")
+        stepper = CallStepper(fn, setup)
+        return self._complete(name, self._options(name, setup, overrides), stepper)
+
+    @overload
+    def steps(
+        self,
+        items: None = None,
+        *,
+        name: str | None = None,
+        setup: Callable[[], object] | None = None,
+        **overrides: Any,
+    ) -> Iterator[int]: ...
+
+    @overload
+    def steps(
+        self,
+        items: Iterable[T],
+        *,
+        name: str | None = None,
+        setup: Callable[[], object] | None = None,
+        **overrides: Any,
+    ) -> Iterator[T]: ...
+
+    def steps(
+        self,
+        items: Iterable[Any] | None = None,
+        *,
+        name: str | None = None,
+        setup: Callable[[], object] | None = None,
+        **overrides: Any,
+    ) -> Iterator[Any]:
+        """Makes the body of a `for` loop the step. Without `items`, counts from 0."""
+        options = self._options(name, setup, overrides)
+        stepper = LoopStepper(itertools.count() if items is None else items, setup)
+        loop = self._run(name, options, stepper)
+        if self._meter is not None:
+            self._meter.close_later(loop)
+        return loop
+
+    def region(self, name: str) -> AbstractContextManager[object]:
+        """Labels part of a step in the trace and the report."""
+        return self._meter.region(str(name)) if self._meter else nullcontext()
+
+    def paused(self) -> AbstractContextManager[object]:
+        """Leaves part of a step out of both time and work."""
+        return self._meter.paused() if self._meter else nullcontext()
+
+    def _options(self, name: str | None, setup: object, overrides: dict[str, Any]) -> Options:
+        if setup is not None:
+            self._require_callable(setup, "setup=")
+        if name is not None and not (isinstance(name, str) and name.isprintable() and name):
+            self._refuse(f"name must be a line of text, not {name!r}")
+        if self._inside:
+            self._refuse(
+                "a measurement cannot start inside another. Use opprof.region() to label part of "
+                "a step, and finish or close one opprof.steps() loop before the next"
+            )
+        if name in self._names:
+            what = "an unnamed measurement" if name is None else f"a measurement named {name!r}"
+            self._refuse(
+                f"there is already {what}; give each its own, as in opprof.measure(fn, name=...)"
+            )
+        self._names.append(name)
+        return options_for(self._item, self._meter.defaults if self._meter else None, overrides)
+
+    def _complete(self, name: str | None, options: Options, stepper: Stepper) -> Measurement:
+        for _ in self._run(name, options, stepper):
+            pass
+        if self._meter is None or not options.enabled:
+            why = "run with --opprof, or read figures under `if opprof.enabled:`"
+            return Measurement(stepper.first_result, {}, why)
+        return Measurement(stepper.first_result, *self._meter.figures(name))
+
+    def _run(self, name: str | None, options: Options, stepper: Stepper) -> Steps[None]:
+        self._inside = True
+        try:
+            if self._meter is not None and options.enabled:
+                yield from self._meter.measure(name, options, stepper)
+            else:
+                if self._meter is not None:
+                    self._meter.opted_out = True
+                yield from stepper.once()
+        finally:
+            self._inside = False
+
+    def _require_callable(self, value: object, taker: str) -> None:
+        if not callable(value):
+            self._refuse(
+                f"{taker} takes a function, not a {type(value).__name__}; pass it uncalled"
+            )
+
+    def _refuse(self, message: str) -> None:
+        pytest.fail(f"{self._item.nodeid}: {message}", pytrace=False)

@@ -1,0 +1,97 @@
+"""The sample-and-judge loop: ask the judge, and fetch another process while it wants one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.judge.verdict import Decision, decide
+from pytest_opprof.runner.replicas.pool import Pool
+from pytest_opprof.runner.replicas.process import ReplicaError
+from pytest_opprof.runner.replicas.protocol import Known, Run
+from pytest_opprof.runner.take import Take
+from pytest_opprof.store.folder import Stored
+from pytest_opprof.store.matching import find_baseline
+
+THIS_SIDE = "this"
+
+
+@dataclass
+class Case:
+    """One measurement on its way to a verdict."""
+
+    take: Take
+    evidence: Evidence
+    rules: Rules
+
+    @classmethod
+    def open(cls, test: str, take: Take, rules: Rules) -> Case:
+        evidence = Evidence(
+            test=test,
+            record=replace(take.record, samples=list(take.record.samples)),
+            references=[take.reference] if take.reference else [],
+            problem=take.problem,
+            fault=take.fault,
+            notes=list(take.notes),
+        )
+        return cls(take, evidence, rules)
+
+    def known(self, *, wanted: bool) -> Known:
+        record = self.take.record
+        conditions = record.conditions
+        return Known(record.name, self.take.figures, conditions.device, conditions.threads, wanted)
+
+
+def attach_baseline(case: Case, stored: Mapping[str, Stored], machine: str) -> None:
+    evidence, update = case.evidence, case.rules.update
+    own = stored.get(machine, Stored())
+    if own.error and not (update and own.replaceable):
+        evidence.fault = evidence.fault or own.error
+        return
+    evidence.baseline, evidence.missing = find_baseline(
+        evidence.record, stored, machine, exact=update
+    )
+
+
+def settle(
+    cases: Sequence[Case], pool: Pool, timeout_s: float, say: Callable[[str], None]
+) -> list[Decision]:
+    decisions = [decide(case.evidence, case.rules) for case in cases]
+    number = 0
+    while wanting := [index for index, one in enumerate(decisions) if one.wants_process]:
+        number += 1
+        known = [case.known(wanted=index in wanting) for index, case in enumerate(cases)]
+        try:
+            # Starting together those that are sure to be needed takes less time.
+            certain = max(_certain_replicas(cases[i], decisions[i]) for i in wanting)
+            say("starting further processes")
+            pool.start([(THIS_SIDE, n + 1) for n in range(max(number, certain))], timeout_s)
+            say(f"timing in process {number + 1}")
+            takes = pool.run((THIS_SIDE, number), Run(cases[0].evidence.test, known), timeout_s)
+        except ReplicaError as error:
+            for index in wanting:
+                cases[index].evidence.replica_problem = f"{error}. perf(runs=1) does without them"
+        else:
+            by_name = {take.record.name: take for take in takes}
+            for index in wanting:
+                _add_sample(cases[index].evidence, by_name.get(known[index].name))
+        for index in wanting:
+            decisions[index] = decide(cases[index].evidence, cases[index].rules)
+    return decisions
+
+
+def _certain_replicas(case: Case, decision: Decision) -> int:
+    return case.rules.runs - 1 if decision.store else min(2, case.rules.runs - 1)
+
+
+def _add_sample(evidence: Evidence, take: Take | None) -> None:
+    if take is None:
+        evidence.replica_problem = "in a replica the test did not reach this measurement"
+    elif take.problem or take.fault:
+        evidence.replica_problem = f"in a replica: {take.problem or take.fault}"
+    else:
+        evidence.record.samples += take.record.samples
+        evidence.references += [take.reference] if take.reference else []

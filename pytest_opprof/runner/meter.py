@@ -1,0 +1,80 @@
+"""Takes the measurements of one test in this process."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import pytest
+
+from pytest_opprof.record.pacing import Pacer
+from pytest_opprof.record.plan import Plan
+from pytest_opprof.record.profiler import profiler_options
+from pytest_opprof.record.recorder import Host, Recorder
+from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.runner.arguments import InvalidArgument, check_name
+from pytest_opprof.runner.marker import Options
+from pytest_opprof.runner.take import Take, make_take
+
+__tracebackhide__ = True
+
+
+class Meter:
+    def __init__(
+        self, test: str, host: Host, defaults: Mapping[str, Any], *, work_only: bool
+    ) -> None:
+        self.defaults = defaults
+        self.takes: dict[str | None, Take] = {}
+        self.options: dict[str | None, Options] = {}
+        self.opted_out = False  # some measurement was given enabled=False
+        self._test = test
+        self._host = host
+        self._work_only = work_only
+        self._recorder: Recorder | None = None
+        # Weak, so that a loop is closed the moment that the user breaks out of it.
+        self._loops: weakref.WeakSet[Steps[None]] = weakref.WeakSet()
+
+    def measure(self, name: str | None, options: Options, stepper: Stepper) -> Steps[None]:
+        self._check_profiler_options(options.plan)
+        self.options[name] = options
+        pace = None if self._work_only else Pacer.run
+        yield from self._record(name, Recorder(options.plan, stepper, self._host, pace=pace))
+
+    def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
+        """What the test may read, and why anything else is missing."""
+        take = self.takes[name]
+        why = "--opprof-work-only skips timing" if self._work_only else "it was not recorded"
+        return take.figures, take.fault or take.problem or why
+
+    def region(self, name: str) -> AbstractContextManager[object]:
+        return self._recorder.region(name) if self._recorder else nullcontext()
+
+    def paused(self) -> AbstractContextManager[object]:
+        return self._recorder.paused() if self._recorder else nullcontext()
+
+    def close_later(self, loop: Steps[None]) -> None:
+        self._loops.add(loop)
+
+    def close(self) -> None:
+        """Stops any loop that the test left part-way."""
+        for loop in list(self._loops):
+            loop.close()
+
+    def _record(self, name: str | None, recorder: Recorder) -> Steps[None]:
+        self._recorder = recorder
+        try:
+            yield from recorder.run()
+        finally:
+            self._recorder = None
+            self.takes[name] = make_take(
+                name, recorder.plan, recorder.recording, work_only=self._work_only
+            )
+
+    def _check_profiler_options(self, plan: Plan) -> None:
+        try:
+            for option in plan.profiler:
+                check_name(option, profiler_options(), "profiler option")
+        except InvalidArgument as error:
+            raise pytest.fail.Exception(f"{self._test}: {error}", pytrace=False) from None

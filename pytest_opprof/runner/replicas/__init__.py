@@ -1,0 +1,1 @@
+"""Further processes that run one test on request, since one process is one sample."""

@@ -1,0 +1,32 @@
+"""How to start a replica that sees what this pytest process sees."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+
+import pytest
+
+from pytest_opprof.runner.replicas.process import Launch
+from pytest_opprof.runner.replicas.protocol import Start
+from pytest_opprof.runner.settings import Settings
+
+
+def describe_launch(
+    config: pytest.Config, settings: Settings, items: Iterable[pytest.Item]
+) -> Launch:
+    """Call before any test runs, since tests change the environment and the path."""
+    seed = getattr(config.option, "randomly_seed", None)
+    start = Start(
+        args=[os.fspath(arg) for arg in config.invocation_params.args],
+        sys_path=[os.fspath(entry) for entry in sys.path],
+        files=sorted({str(item.path) for item in items}),
+        temp_dir="",
+        defaults=settings.defaults,
+        work_only=settings.work_only,
+        options={"randomly_seed": seed} if isinstance(seed, int) else {},
+    )
+    # pytest-cov's variables would switch coverage on in the replica.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("COV_CORE_", "COVERAGE_PROC"))}
+    return Launch(sys.executable, config.invocation_params.dir, env, start)

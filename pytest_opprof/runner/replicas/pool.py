@@ -1,0 +1,116 @@
+"""The replicas of one pytest process: started when first needed, kept until the run ends."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pytest_opprof.runner.replicas.process import Launch, Replica, ReplicaError
+from pytest_opprof.runner.replicas.protocol import Done, Run
+from pytest_opprof.runner.take import Take
+
+Slot = tuple[str, int]  # a side and a number
+
+
+class Pool:
+    def __init__(self) -> None:
+        #: How to start each side's replicas.
+        self.launches: dict[str, Launch] = {}
+        self._replicas: dict[Slot, Replica] = {}
+        self._cannot_start: dict[str, str] = {}
+        self._started = 0
+        self._temp_root = tempfile.gettempdir()
+        self._folder: Path | None = None
+        self._janitor: subprocess.Popen[bytes] | None = None
+
+    @property
+    def folder(self) -> Path:
+        """A temporary folder that goes when this process does, however it ends."""
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="opprof-", dir=self._temp_root)).resolve()
+            script = Path(__file__).with_name("janitor.py")
+            self._janitor = subprocess.Popen(
+                [sys.executable, "-I", "-S", str(script), str(self._folder)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,
+            )
+        return self._folder
+
+    def start(self, slots: Sequence[Slot], timeout_s: float) -> None:
+        """Starts those that are missing, and waits, so that none starts up while another times."""
+        missing = [slot for slot in slots if slot not in self._replicas]
+        for side, _ in missing:
+            if reason := self._cannot_start.get(side):
+                raise ReplicaError(reason)
+        at_once = os.cpu_count() or 1
+        for first in range(0, len(missing), at_once):
+            batch = missing[first : first + at_once]
+            with self.using(batch):
+                for slot in batch:
+                    self._spawn(slot)
+                for slot in batch:
+                    try:
+                        self._replicas[slot].receive(timeout_s)
+                    except ReplicaError as error:
+                        # It would fail the same way for every later test.
+                        self._cannot_start[slot[0]] = f"{error} while starting"
+                        raise ReplicaError(self._cannot_start[slot[0]]) from None
+
+    @contextmanager
+    def using(self, slots: Sequence[Slot]) -> Iterator[dict[Slot, Replica]]:
+        """After any exception these replicas are in an unknown state, so they are replaced."""
+        try:
+            yield self._replicas
+        except BaseException:
+            for slot in slots:
+                self._discard(slot, wait=False)
+            raise
+
+    def run(self, slot: Slot, request: Run, timeout_s: float) -> list[Take]:
+        self.start([slot], timeout_s)
+        with self.using([slot]) as replicas:
+            replicas[slot].send(request)
+            reply = replicas[slot].receive(timeout_s)
+        assert isinstance(reply, Done)
+        if reply.failure:
+            raise ReplicaError(f"in a replica the test {reply.failure}")
+        return reply.takes
+
+    def close(self) -> None:
+        try:
+            for replica in self._replicas.values():
+                replica.ask_to_stop()
+            for slot in list(self._replicas):
+                self._discard(slot, wait=True)
+        finally:
+            if self._janitor is not None:
+                self._tell_janitor("")
+                self._janitor.communicate()
+                self._janitor = self._folder = None
+
+    def _spawn(self, slot: Slot) -> None:
+        self._started += 1
+        try:
+            replica = Replica(self.launches[slot[0]], self.folder / f"replica-{self._started}")
+        except OSError as error:
+            raise ReplicaError(f"a replica could not be started: {error}") from None
+        self._replicas[slot] = replica
+        self._tell_janitor(f"+{replica.pid}")
+
+    def _discard(self, slot: Slot, *, wait: bool) -> None:
+        if (replica := self._replicas.pop(slot, None)) is not None:
+            replica.close(wait=wait)
+            self._tell_janitor(f"-{replica.pid}")
+
+    def _tell_janitor(self, line: str) -> None:
+        if self._janitor is not None and self._janitor.stdin is not None:
+            with suppress(OSError):
+                self._janitor.stdin.write(f"{line}\n".encode())

@@ -1,0 +1,70 @@
+"""What a replica and its parent say to each other, a line of JSON at a time."""
+
+from __future__ import annotations
+
+from typing import IO, Any
+
+import msgspec
+from msgspec import Struct
+
+from pytest_opprof.runner.take import Take
+
+# Marks our lines, since an interpreter may print others while it starts.
+_MARK = b"opprof:"
+
+
+class Start(Struct):
+    """The parent's first message: how to collect the same tests."""
+
+    args: list[str]
+    sys_path: list[str]
+    files: list[str]
+    temp_dir: str
+    defaults: dict[str, Any]
+    work_only: bool
+    options: dict[str, Any] = {}  # pytest options to set, such as another plugin's seed
+
+
+class Known(Struct):
+    """A measurement that the parent has taken."""
+
+    name: str | None
+    figures: dict[str, Any]  # for the test to read, so that the replica need not profile
+    device: str
+    threads: int | None
+    wanted: bool  # if not, its step runs once, unmeasured
+
+
+class Run(Struct, tag=True):
+    test: str
+    known: list[Known]
+
+
+class Stop(Struct, tag=True):
+    """Said outright, because a forked child of the parent can keep the pipe open."""
+
+
+class Ready(Struct, tag=True):
+    pass
+
+
+class Done(Struct, tag=True):
+    takes: list[Take] = []
+    failure: str | None = None
+
+
+Request = Run | Stop
+Reply = Ready | Done
+
+
+def send(pipe: IO[bytes], message: Struct) -> None:
+    pipe.write(b"\n" + _MARK + msgspec.json.encode(message) + b"\n")
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes], kind: Any) -> Any:
+    """The next message, or None when the other end has gone."""
+    for line in pipe:
+        if line.startswith(_MARK) and line.endswith(b"\n"):
+            return msgspec.json.decode(line[len(_MARK) :], type=kind)
+    return None

@@ -1,0 +1,135 @@
+"""The pytest session inside a replica: it collects once, then runs tests as the parent asks."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Generator
+from contextlib import closing
+from typing import IO, Any
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+from pytest_opprof.record.rivals import Rivals
+from pytest_opprof.runner.body import measured_body
+from pytest_opprof.runner.fixture import METERS
+from pytest_opprof.runner.ids import stable_id
+from pytest_opprof.runner.meter import Meter
+from pytest_opprof.runner.replicas import protocol
+from pytest_opprof.runner.replicas.meter import ReplicaMeter
+from pytest_opprof.runner.replicas.protocol import Done, Ready, Request, Run, Start
+
+# The parent's arguments are reused, less whatever would write a file, ask a question, start
+# workers or drop a test.
+_NEUTRAL_OPTIONS: dict[str, Any] = {
+    "cacheclear": False,
+    "cov_source": [],
+    "debug": None,
+    "deselect": None,
+    "dist": "no",
+    "distload": False,
+    "failedfirst": False,
+    "htmlpath": None,
+    "json_report": False,
+    "keyword": "",
+    "lf": False,
+    "log_file": os.devnull,
+    "looponfail": False,
+    "markexpr": "",
+    "maxfail": 0,
+    "numprocesses": 0,
+    "pastebin": None,
+    "report_log": None,
+    "stepwise": False,
+    "stepwise_reset": False,
+    "stepwise_skip": False,
+    "trace": False,
+    "tx": [],
+    "usepdb": False,
+    "xmlpath": None,
+}
+
+
+def serve(requests: IO[bytes], replies: IO[bytes]) -> int:
+    start = protocol.receive(requests, Start)
+    if start is None:
+        return 0
+    sys.path[:] = start.sys_path
+    # Our package is imported already, which pytest would warn about.
+    args = ["-W", "ignore::pytest.PytestAssertRewriteWarning", *start.args]
+    return pytest.main(args, plugins=[_Session(start, requests, replies)])
+
+
+class _Session:
+    def __init__(self, start: Start, requests: IO[bytes], replies: IO[bytes]) -> None:
+        self._start = start
+        self._requests = requests
+        self._replies = replies
+        self._meter: Meter | None = None
+        self._collection_errors: dict[str, str] = {}
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        early_config.known_args_namespace.cov_source = []  # pytest-cov starts this early
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        options = {**_NEUTRAL_OPTIONS, **self._start.options, "basetemp": self._start.temp_dir}
+        for name, value in options.items():
+            if hasattr(config.option, name):
+                setattr(config.option, name, value)
+        config.args[:] = [file for file in self._start.files if os.path.exists(file)]
+        config.stash[METERS] = self._meter_for
+        return (yield)
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        for name in ("lfplugin", "nfplugin"):  # they would overwrite the parent's cache
+            session.config.pluginmanager.set_blocked(name)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._collection_errors[report.nodeid] = _gist(report)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        items = {stable_id(item): item for item in session.items}
+        with closing(Rivals()) as rivals:
+            protocol.send(self._replies, Ready())
+            while isinstance(request := protocol.receive(self._requests, Request), Run):
+                self._meter = ReplicaMeter(self._start, request, rivals)
+                protocol.send(self._replies, self._run(request.test, items.get(request.test)))
+        return True
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        with closing(self._meter_for(item)), measured_body(item, self._meter_for):
+            return (yield)
+
+    def _meter_for(self, item: pytest.Item) -> Meter:
+        assert self._meter is not None
+        return self._meter
+
+    def _run(self, test: str, item: pytest.Item | None) -> Done:
+        if item is None:
+            if error := self._collection_errors.get(test.partition("::")[0]):
+                return Done(failure=f"could not be collected ({error})")
+            return Done(failure="was not found; its id must be the same in every process")
+        # The next test is unknown until it is asked for. Naming the parent node as next keeps
+        # wider fixtures, and those that the next test does not share are torn down here.
+        item.session._setupstate.teardown_exact(item)
+        reports = runtestprotocol(item, log=False, nextitem=item.parent)  # type: ignore[arg-type]
+        for report in reports:
+            if not report.passed:
+                return Done(failure=f"{report.outcome} ({_gist(report)})")
+        return Done(list(self._meter_for(item).takes.values()))
+
+
+def _gist(report: pytest.TestReport | pytest.CollectReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2]
+    crash = getattr(report.longrepr, "reprcrash", None)
+    lines = (crash.message if crash else report.longreprtext).strip().splitlines() or [""]
+    line = (lines[0] if crash else lines[-1].removeprefix("E ")).strip()
+    return str(line[:300].encode(errors="replace").decode())

@@ -1,0 +1,40 @@
+"""Registers the plugins that this process needs: a worker's, a controller's, or both."""
+
+from __future__ import annotations
+
+import functools
+
+import pytest
+
+from pytest_opprof.runner.controller import Controller
+from pytest_opprof.runner.gate import Gate
+from pytest_opprof.runner.prune import Census, Pruner
+from pytest_opprof.runner.settings import Settings, show_path
+from pytest_opprof.runner.workers import BaselineServer, load_from_controller
+from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Store
+from pytest_opprof.store.machine import describe_environment, machine_key
+
+
+def register_plugins(config: pytest.Config, settings: Settings) -> None:
+    register = config.pluginmanager.register
+    census = Census()
+    if settings.prune:
+        register(census, "opprof-census")
+    if (workerinput := getattr(config, "workerinput", None)) is not None:
+        if settings.enabled:
+            load = functools.partial(load_from_controller, workerinput)
+            register(Gate(config, settings, load), "opprof-gate")
+        return
+
+    store = Store(settings.baselines, show_path(config, settings.baselines))
+    used_machines: set[str] = set()
+    if settings.enabled:
+        controller = Controller(config, settings, store)
+        used_machines = controller.machines
+        register(controller, "opprof-controller")
+        register(BaselineServer(store), "opprof-baselines")
+        register(Gate(config, settings, store.load), "opprof-gate")
+    if settings.prune:
+        host = WORK_ONLY_FOLDER if settings.work_only else machine_key(describe_environment("", ""))
+        own = settings.machine or host
+        register(Pruner(config, store, census, lambda: {own, *used_machines}), "opprof-pruner")

@@ -1,0 +1,89 @@
+"""The baselines on disk. Only the controller uses this."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from pytest_opprof.analysis.record import Record
+from pytest_opprof.store.format import CorruptBaseline, NewerBaseline, decode, encode
+from pytest_opprof.store.names import baseline_path
+
+WORK_ONLY_FOLDER = "work-only"
+
+
+class Stored(Struct):
+    """One test's file in one machine's folder."""
+
+    records: list[Record] = []
+    error: str | None = None  # why it cannot be read, naming the file
+    replaceable: bool = True
+
+
+class Store:
+    def __init__(self, root: Path, shown_as: str) -> None:
+        self._root = root
+        self._shown_as = shown_as
+
+    def load(self, test: str) -> dict[str, Stored]:
+        """The test's baselines, by machine."""
+        found = {machine: self._read(machine, test) for machine in self._machines()}
+        return {machine: stored for machine, stored in found.items() if stored is not None}
+
+    def save(self, machine: str, test: str, records: list[Record]) -> None:
+        path = self._root / machine / baseline_path(test)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
+        try:
+            with draft.open("wb") as file:
+                file.write(encode(test, records))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def tests(self) -> Iterator[tuple[str, str]]:
+        """The machine and test of every readable baseline."""
+        for machine in self._machines():
+            for path in sorted((self._root / machine).rglob("*.json")):
+                with suppress(OSError, CorruptBaseline, NewerBaseline):
+                    test = decode(path.read_bytes()).test
+                    if path == self._root / machine / baseline_path(test):
+                        yield machine, test
+
+    def delete(self, machine: str, test: str) -> None:
+        relative = machine / baseline_path(test)
+        (self._root / relative).unlink()
+        with suppress(OSError):  # stops at the first folder that is not empty
+            for folder in relative.parents[:-1]:
+                (self._root / folder).rmdir()
+
+    def show(self, machine: str, test: str) -> str:
+        return f"{self._shown_as}/{machine}/{baseline_path(test)}"
+
+    def _machines(self) -> list[str]:
+        try:
+            return sorted(path.name for path in self._root.iterdir() if os.path.isdir(path))
+        except OSError:
+            return []
+
+    def _read(self, machine: str, test: str) -> Stored | None:
+        name = f"baseline {self.show(machine, test)}"
+        try:
+            return Stored(
+                decode((self._root / machine / baseline_path(test)).read_bytes()).measurements
+            )
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except CorruptBaseline as error:
+            return Stored(error=f"{name} {error}; restore it, or replace it with --opprof-update")
+        except NewerBaseline as error:
+            return Stored(error=f"{name} {error}; upgrade pytest-opprof", replaceable=False)
+        except OSError as error:
+            return Stored(error=f"{name} cannot be read: {error.strerror}", replaceable=False)

@@ -1,0 +1,34 @@
+"""Clock readings from one process. Part of the baseline format."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Timing(Struct, omit_defaults=True):
+    """Raw readings in time order. A round is `batch` steps; its figures are per step."""
+
+    wall_us: list[Positive] = []
+    cpu_us: list[float] = []  # of the measuring thread
+    delay_us: list[float] = []  # ready to run but waiting for a core; part of wall_us
+    probes_us: dict[str, list[Positive]] = {}  # fixed tasks, timed just before each round
+    batch: int = 1
+    device_us: list[Positive] = []  # device busy time of each profiled step
+    other_threads_share: float = 0.0  # CPU time of the process's other threads, over wall time
+
+    def __post_init__(self) -> None:
+        columns = (self.cpu_us, self.delay_us, *self.probes_us.values())
+        if any(len(column) != len(self.wall_us) for column in columns):
+            raise ValueError("the lists of one sample differ in length")
+
+
+def steps_us(sample: Timing, metric: str) -> list[float]:
+    """Real step times for "time_us" or "wall_us", less any wait for a core."""
+    if metric == "time_us" and sample.device_us:
+        return sample.device_us
+    pairs = zip(sample.wall_us, sample.delay_us, strict=True)
+    return [max(wall_us - delay_us, 1e-3) for wall_us, delay_us in pairs]
