@@ -15,7 +15,7 @@ MIN_ROUNDS = 3
 
 # Lazy compilation and clock ramps can hold a step on a slow plateau for dozens of calls.
 _WARM_STEPS = 40
-_WARM_ROUNDS = 8
+_WARM_ROUNDS = 11
 _WARM_LIMIT_S = 1.0
 _ROUNDS = 30
 _ROUNDS_LIMIT_S = 0.6

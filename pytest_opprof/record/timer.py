@@ -17,6 +17,8 @@ __tracebackhide__ = True
 _ROUND_US = 1000  # shorter than this, the clock and cold caches show in the reading
 _REWARM_BELOW_US = 5000  # a longer step does not notice what the probes did to the caches
 _ROUNDS_TO_LEAVE_ROOM_FOR = 20
+_SINGLE_ROUNDS = 5
+_LARGEST_BATCH = 1000
 
 
 class Round(NamedTuple):
@@ -83,11 +85,12 @@ class Timer:
                 max(self._others_ns, 0) / per_step,
             )
         )
-        if adapt:
+        # The first rounds stay single steps, in case the items are few.
+        if adapt and len(self.rounds) >= _SINGLE_ROUNDS:
             # By all that a step costs, so that a slow setup is not repeated a hundred times.
             cost_us = max(self.clock.wall_ns() - began_ns - self._delay_ns, 1) / per_step
             room = stepper.left / _ROUNDS_TO_LEAVE_ROOM_FOR
-            self._batch = max(1, round(min(_ROUND_US / cost_us, 4 * batch, room)))
+            self._batch = max(1, round(min(_ROUND_US / cost_us, 8 * batch, _LARGEST_BATCH, room)))
 
     def paused(self) -> _Pause:
         return _Pause(self)
