@@ -159,7 +159,7 @@ def test_work_only_baselines_hold_on_any_machine(project):
     run = project.run("--opprof-work-only", SIZE=2)
     assert run.only["verdict"] == "regressed"
     assert "accept: pytest --opprof-update --opprof-work-only test_it.py::test_step" in run.text
-    assert project.check(SIZE=2).only["verdict"] == "regressed"
+    assert project.check(SIZE=2).only["culprits"][0]["op"] == "aten::ones"
 
 
 def test_awkward_ids_get_distinct_short_portable_files(project):

@@ -16,6 +16,7 @@ from pytest_opprof.record.rivals import Rivals
 from pytest_opprof.report.json import junit_properties
 from pytest_opprof.report.message import failure_message, update_command
 from pytest_opprof.runner.body import body_failed, measured_body
+from pytest_opprof.runner.failing import fail
 from pytest_opprof.runner.ids import stable_id
 from pytest_opprof.runner.judging import THIS_SIDE, Case, attach_baseline, settle
 from pytest_opprof.runner.lock import DeviceLock
@@ -111,7 +112,7 @@ class Bench:
             report = show_path(self._config, self._settings.report)
             update = self._update_command(item)
             messages = [failure_message(one.result, report, update) for one in failures]
-            raise pytest.fail.Exception("\n".join(messages), pytrace=False) from None
+            fail("\n".join(messages))
 
     def finish_test(self) -> bytes | None:
         """The test's outcome, encoded, if it has one."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 import pytest
 
 from pytest_opprof.record.stepper import CallStepper, LoopStepper, Stepper, Steps
+from pytest_opprof.runner.failing import fail
 from pytest_opprof.runner.marker import Options, is_perf_test, options_for
 from pytest_opprof.runner.measurement import Measurement
 
@@ -150,4 +151,4 @@ class Opprof:
             )
 
     def _refuse(self, message: str) -> None:
-        pytest.fail(f"{self._item.nodeid}: {message}", pytrace=False)
+        fail(f"{self._item.nodeid}: {message}")

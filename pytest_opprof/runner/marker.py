@@ -11,6 +11,7 @@ import pytest
 
 from pytest_opprof.record.plan import Plan
 from pytest_opprof.runner.arguments import InvalidArgument, check_arguments
+from pytest_opprof.runner.failing import fail
 
 _PLAN_FIELDS = {field.name for field in dataclasses.fields(Plan)}
 
@@ -46,8 +47,7 @@ def options_for(
             raise InvalidArgument("perf takes keyword arguments only, as in perf(budget_us=800)")
         return _merge([defaults or {}, *(m.kwargs for m in reversed(markers)), overrides or {}])
     except InvalidArgument as error:
-        message = f"{item.nodeid}: {error}"
-    pytest.fail(message, pytrace=False)
+        fail(f"{item.nodeid}: {error}")
 
 
 def _merge(layers: list[Mapping[str, Any]]) -> Options:

@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import pytest
-
 from pytest_opprof.record.pacing import Pacer
 from pytest_opprof.record.plan import Plan
 from pytest_opprof.record.profiler import profiler_options
 from pytest_opprof.record.recorder import Host, Recorder
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.runner.arguments import InvalidArgument, check_name
+from pytest_opprof.runner.failing import fail
 from pytest_opprof.runner.marker import Options
 from pytest_opprof.runner.take import Take, make_take
 
@@ -77,4 +76,4 @@ class Meter:
             for option in plan.profiler:
                 check_name(option, profiler_options(), "profiler option")
         except InvalidArgument as error:
-            raise pytest.fail.Exception(f"{self._test}: {error}", pytrace=False) from None
+            fail(f"{self._test}: {error}")
