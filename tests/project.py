@@ -9,8 +9,7 @@ HEADER = """\
 import os, sys, time
 import pytest, torch
 from fake_time import setting, spend
-IN_REPLICA = "pytest_opprof.runner.replicas.session" in sys.modules and sys.argv[0].endswith(
-    os.path.join("replicas", "main.py"))
+IN_REPLICA = sys.argv[0].endswith(os.path.join("replicas", "main.py"))
 """
 
 STEP = """

@@ -34,14 +34,21 @@ class Evidence(Struct, kw_only=True):
     record: Record  # its first sample is the screening process's
     references: list[Timing] = []  # a speedup's other side, one per sample
     baseline: Record | None = None
+    # The baseline's samples are then the other side's, taken in turns with record.samples[1:].
+    paired: bool = False
     missing: str | None = None  # why there is no baseline, or none for time
     problem: str | None = None  # why there is no honest figure
     fault: str | None = None  # bad input, such as a damaged baseline: always fails
     replica_problem: str | None = None  # why no further process will come
     notes: list[str] = []
 
+    @property
+    def replicates(self) -> int:
+        """How many processes, or pairs of them, have given a sample."""
+        return len((self.baseline if self.paired and self.baseline else self.record).samples)
+
     def is_final(self, rules: Rules) -> bool:
-        return self.replica_problem is not None or len(self.record.samples) >= rules.runs
+        return self.replica_problem is not None or self.replicates >= rules.runs
 
 
 class Finding(Struct):

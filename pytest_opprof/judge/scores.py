@@ -23,3 +23,9 @@ def ratio_score(sample: Timing, other: Timing, metric: str) -> Score:
     ours, theirs = np.log(steps_us(sample, metric)), np.log(steps_us(other, metric))
     count = min(len(ours), len(theirs))
     return median_score(ours[:count] - theirs[:count])
+
+
+def comparable_scores(
+    new: Sequence[Timing], old: Sequence[Timing], metric: str
+) -> tuple[list[Score], list[Score]]:
+    return [real_score(s, metric) for s in new], [real_score(s, metric) for s in old]

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from pytest_opprof.analysis.units import format_change, format_us, plural
 from pytest_opprof.judge.evidence import Evidence, Finding, Rules
-from pytest_opprof.judge.scores import median_us, real_score
-from pytest_opprof.judge.statistics import Estimate, Noise, difference
+from pytest_opprof.judge.scores import comparable_scores, median_us, ratio_score
+from pytest_opprof.judge.statistics import Estimate, Noise, difference, mean_of
 
 STORED_TOLERANCE = 0.10
+PAIRED_TOLERANCE = 0.05
 RUN_ERROR_RATE = 0.05
 _HOST_NOISE = Noise(prior=0.035, weight=4, shared=0.02)
+PAIR_NOISE = Noise(prior=0.015, weight=4, shared=0.0)
 _DEVICE_NOISE = Noise(prior=0.01, weight=4, shared=0.01)
 
 
@@ -38,13 +40,18 @@ def confirmation(processes: int) -> str:
 def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
     assert evidence.baseline is not None
     samples, old = evidence.record.samples, evidence.baseline.samples
-    noise = _DEVICE_NOISE if metric == "time_us" and samples[0].device_us else _HOST_NOISE
-    scores = [real_score(sample, metric) for sample in samples]
-    old_scores = [real_score(sample, metric) for sample in old]
-    overall = difference(scores, old_scores, noise)
-    # The first process raised the suspicion, so it cannot also be the proof.
-    proof = difference(scores[1:] or scores, old_scores, noise)
-    tolerance = rules.tolerances.get(metric, STORED_TOLERANCE)
+    # The first process raises the suspicion, so it cannot also be the proof.
+    if evidence.paired:
+        samples = samples[1:]
+        scores = [ratio_score(*pair, metric) for pair in zip(samples, old, strict=True)]
+        overall, proof = mean_of(scores, PAIR_NOISE), mean_of(scores[1:] or scores, PAIR_NOISE)
+    else:
+        noise = _DEVICE_NOISE if metric == "time_us" and samples[0].device_us else _HOST_NOISE
+        scores, old_scores = comparable_scores(samples, old, metric)
+        overall = difference(scores, old_scores, noise)
+        proof = difference(scores[1:] or scores, old_scores, noise)
+    default = PAIRED_TOLERANCE if evidence.paired else STORED_TOLERANCE
+    tolerance = rules.tolerances.get(metric, default)
     finding, estimate = _judge(evidence, rules, metric, tolerance, overall, proof)
 
     now_us, baseline_us = median_us(samples, metric), median_us(old, metric)
@@ -68,7 +75,7 @@ def _judge(
     if tolerance is None:
         return Finding("unchanged", metric, ", reported only"), overall
     limit = math.log1p(tolerance)
-    processes = len(evidence.record.samples)
+    processes = evidence.replicates
     final = evidence.is_final(rules)
     if evidence.replica_problem is None and processes >= min(3, rules.runs):
         surely_low, surely_high = proof.bounds(tail(rules))
@@ -80,7 +87,9 @@ def _judge(
         if surely_high < 0 and high < -limit:
             return Finding("improved", metric, confirmed), proof
     suspect = abs(overall.value) > limit
-    if overall.bounds()[1] <= limit and (final or not suspect):
+    # One pair shares one accident of memory layout, which no number of steps averages out.
+    may_stop = not suspect and not (evidence.paired and processes < 2)
+    if overall.bounds()[1] <= limit and (final or may_stop):
         return Finding("unchanged", metric, ""), overall
     why = evidence.replica_problem or (
         f"{plural(processes, 'process', 'processes')} cannot tell whether that is within "

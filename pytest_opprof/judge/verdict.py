@@ -97,6 +97,8 @@ def _work_findings(evidence: Evidence, rules: Rules, times: list[Comparison]) ->
     if evidence.missing:
         now = f"{format_us(median_us(record.samples, 'time_us'))}; " if record.samples else ""
         findings.append(Finding("new", None, now + evidence.missing))
+    elif not times and evidence.replica_problem:
+        findings.append(Finding("inconclusive", None, evidence.replica_problem))
     elif not times:
         findings.append(Finding("unchanged", None, "work has not grown"))
     return findings

@@ -34,13 +34,17 @@ class Pacer:
         self._first_kept: int | None = None
         self._order = random.Random()
 
-    def warm_up(self) -> Steps[None]:
+    def warm_up(self, known_steps: int | None = None) -> Steps[None]:
+        """`known_steps` is how many were enough in another process."""
+        steps = min(known_steps or _WARM_STEPS, _WARM_STEPS)
         main = self.timers[0]
         # With few steps allowed, most are kept for timing.
         steps_until = main.stepper.done + main.stepper.left / 3 - 1
         elapsed_s = self._stopwatch()
         while main.stepper.done <= steps_until and elapsed_s() < _WARM_LIMIT_S:
-            if len(main.rounds) >= _WARM_ROUNDS and main.stepper.done >= _WARM_STEPS:
+            # Short steps need the rounds to find their batch size.
+            sized = len(main.rounds) >= _WARM_ROUNDS or (main.rounds and not main.is_short)
+            if sized and main.stepper.done >= steps:
                 break
             yield from self.turn(adapt=True)
         self._first_kept = len(main.rounds)
@@ -73,6 +77,12 @@ class Pacer:
         if first is None or count - first < MIN_ROUNDS:
             first = max(0, min(count // 2, count - MIN_ROUNDS))
         return [timer.rounds[first:count] for timer in self.timers]
+
+    def steps_until_steady(self) -> int:
+        rounds = self.timers[0].rounds
+        steady_us = median(one.wall_us - one.delay_us for one in self.kept()[0])
+        slow = (one for one in rounds[: self._first_kept] if one.wall_us > _DRIFT * steady_us)
+        return max((one.steps_done for one in slow), default=rounds[0].steps_done) + 1
 
     def _stopwatch(self) -> Callable[[], float]:
         wall_ns = self.timers[0].clock.wall_ns

@@ -49,6 +49,7 @@ class Recording:
     timing: Timing | None = None
     reference: Timing | None = None  # the other side of a speedup
     steps: int = 0
+    warm_steps: int | None = None  # how many it took to become steady
     compiled_at: list[int] = field(default_factory=list)  # steps, after the first, that compiled
     problem: str | None = None
     notes: list[str] = field(default_factory=list)

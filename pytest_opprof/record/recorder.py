@@ -200,7 +200,8 @@ class Recorder:
             else:
                 advice = "pass items that can be iterated again, such as a list, and do not break"
             return f"too few steps: {recording.steps} finished; {advice}"
-        if self._pace:
+        if self._pacer:
+            recording.warm_steps = self._pacer.steps_until_steady()
             recording.timing = to_timing(kept[0])
             recording.reference = to_timing(kept[1]) if kept[1:] else None
             if change := drift(kept[0]):

@@ -72,3 +72,17 @@ def _mallopt() -> Callable[[int, int], int] | None:
     if tuned_by_user or platform.libc_ver()[0] != "glibc":
         return None
     return getattr(ctypes.CDLL(None), "mallopt", None)
+
+
+@contextmanager
+def pinned_to(core: int | None) -> Iterator[None]:
+    """Keeps this thread on one core, where the system allows it."""
+    if core is None or not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {core} & before or before)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)

@@ -30,6 +30,7 @@ class Round(NamedTuple):
     probes_us: dict[str, float]
     batch: int
     other_threads_us: float
+    steps_done: int  # by its end, of any kind
 
 
 class Timer:
@@ -49,10 +50,14 @@ class Timer:
         self._cold_cache = cold_cache
         self._between_rounds = between_rounds
         self._probes = Probes(clock.wall_ns)
-        self._batch = 1
+        self.batch = 1
         self._wall_ns = self._cpu_ns = self._delay_ns = self._others_ns = 0
         self._started = (0, 0, 0, 0)
         self.running = False
+
+    @property
+    def is_short(self) -> bool:
+        return bool(self.rounds) and self.rounds[-1].wall_us < _REWARM_BELOW_US
 
     def round(self, *, adapt: bool = False) -> Steps[None]:
         """Adds a round. With `adapt`, also sizes the next one by it."""
@@ -60,10 +65,9 @@ class Timer:
         self._between_rounds()
         probes_us = self._probes.read_us()
         together = stepper.back_to_back and not self._cold_cache
-        is_short = bool(self.rounds) and self.rounds[-1].wall_us < _REWARM_BELOW_US
-        if together and is_short and stepper.limit == math.inf:
+        if together and self.is_short and stepper.limit == math.inf:
             yield from stepper.step()
-        batch = int(min(self._batch, max(stepper.left, 1)))
+        batch = int(min(self.batch, max(stepper.left, 1)))
         self._wall_ns = self._cpu_ns = self._delay_ns = self._others_ns = 0
         began_ns = self.clock.wall_ns()
         for count in [batch] if together else [1] * batch:
@@ -83,6 +87,7 @@ class Timer:
                 probes_us,
                 batch,
                 max(self._others_ns, 0) / per_step,
+                stepper.done,
             )
         )
         # The first rounds stay single steps, in case the items are few.
@@ -90,7 +95,7 @@ class Timer:
             # By all that a step costs, so that a slow setup is not repeated a hundred times.
             cost_us = max(self.clock.wall_ns() - began_ns - self._delay_ns, 1) / per_step
             room = stepper.left / _ROUNDS_TO_LEAVE_ROOM_FOR
-            self._batch = max(1, round(min(_ROUND_US / cost_us, 8 * batch, _LARGEST_BATCH, room)))
+            self.batch = max(1, round(min(_ROUND_US / cost_us, 8 * batch, _LARGEST_BATCH, room)))
 
     def paused(self) -> _Pause:
         return _Pause(self)

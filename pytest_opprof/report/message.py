@@ -18,14 +18,14 @@ def headline(result: Result) -> str:
     return f"{result.verdict}: {name}{result.reason}{conditions}"
 
 
-def failure_message(result: Result, report_path: str, update_command: str) -> str:
+def failure_message(result: Result, report_path: str, update_command: str | None) -> str:
     lines = [describe_culprit(culprit) for culprit in result.culprits[:_SHOWN_CULPRITS]]
     if not lines and result.verdict == "over_budget" and result.work and result.work.ops:
         longest = (f"{row.name} {format_us(row.time_us)}" for row in result.work.ops[:3])
         lines.append(f"longest under the profiler: {', '.join(longest)}")
     lines += result.notes
     last = f"report: {report_path}#{anchor(result.test, result.name)}"
-    if result.verdict == "regressed":
+    if result.verdict == "regressed" and update_command:
         last += f"    accept: {update_command}"
     return "\n  ".join([headline(result), *lines, last])
 

@@ -33,8 +33,12 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def is_positive(value: Any) -> bool:
+    return _is_number(value) and value > 0
+
+
 def _time(help: str) -> Argument:
-    return Argument("float", "a number above 0", lambda v: _is_number(v) and v > 0, help, True)
+    return Argument("float", "a number above 0", is_positive, help, True)
 
 
 def _amount(help: str) -> Argument:

@@ -24,6 +24,8 @@ from pytest_opprof.runner.marker import Options, is_perf_test, options_for
 from pytest_opprof.runner.measurement import FigureUnavailable
 from pytest_opprof.runner.meter import Meter
 from pytest_opprof.runner.outcome import Entry, Outcome
+from pytest_opprof.runner.paired.judging import OTHER_SIDE, compare_sides
+from pytest_opprof.runner.paired.launch import describe_other_launch
 from pytest_opprof.runner.progress import Progress
 from pytest_opprof.runner.replicas.launch import describe_launch
 from pytest_opprof.runner.replicas.pool import Pool
@@ -45,7 +47,6 @@ class Bench:
         load: Callable[[str], dict[str, Stored]],
         progress: Progress,
     ) -> None:
-        self.rivals = Rivals()
         self.say = progress.say
         self._config = session.config
         self._settings = settings
@@ -55,7 +56,11 @@ class Bench:
         items = list(filter(is_perf_test, session.items)) or session.items
         self._tests = len(items)
         self._pool = Pool()
-        self._pool.launches[THIS_SIDE] = describe_launch(self._config, settings, items)
+        launch = self._pool.launches[THIS_SIDE] = describe_launch(self._config, settings, items)
+        if settings.paired:
+            other = describe_other_launch(self._config, settings, launch, self._pool.folder)
+            self._pool.launches[OTHER_SIDE] = other
+        self.rivals = Rivals()
         # What a replica may have to repeat before it reaches a test: imports and fixtures.
         self._preparation_s = Clock.process_ns() / 1e9
         self._call_began_ns = Clock.wall_ns()
@@ -136,18 +141,24 @@ class Bench:
             WORK_ONLY_FOLDER if self._settings.work_only else machine_key(environment)
         )
         if problem is None:
-            stored = self._load(self._test)
-            for case in cases:
-                attach_baseline(case, stored, machine)
             self._lock.hold(case.take.lock_name for case in cases)
+            if self._settings.paired:
+                compare_sides(cases, self._pool, self._timeout_s(), self.say)
+            else:
+                stored = self._load(self._test)
+                for case in cases:
+                    attach_baseline(case, stored, machine)
         decisions = settle(cases, self._pool, self._timeout_s(), self.say)
 
         entries = []
+        update = self._update_command(item)
         for case, decision in zip(cases, decisions, strict=True):
-            if decision.result.verdict == "improved" and not self._settings.update:
-                decision.result.notes.append(f"to guard the gain: {self._update_command(item)}")
+            if decision.result.verdict == "improved" and update:
+                decision.result.notes.append(f"to guard the gain: {update}")
             record = case.evidence.record if self._settings.update else None
-            traces = [("this run", case.take.trace)] if case.take.trace else []
+            sides = {THIS_SIDE if self._settings.paired else "this run": case.take}
+            sides |= {OTHER_SIDE: case.other_take} if case.other_take else {}
+            traces = [(label, take.trace) for label, take in sides.items() if take.trace]
             entries.append(Entry(decision.result, record, decision.store, traces))
         self._outcome = Outcome(self._test, machine, environment.torch, entries)
         # Assigned, not appended to, because a rerun uses the same item.
@@ -189,7 +200,9 @@ class Bench:
             _LEAST_TIMEOUT_S + 3 * self._preparation_s + 5 * call_s
         )
 
-    def _update_command(self, item: pytest.Item) -> str:
+    def _update_command(self, item: pytest.Item) -> str | None:
+        if self._settings.update or self._settings.paired:
+            return None
         path = show_path(self._config, item.path)
         return update_command(
             self._settings.update_flags, [f"{path}::{self._test.partition('::')[2]}"]

@@ -6,13 +6,15 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_opprof.runner.fixture import Opprof
 from pytest_opprof.runner.marker import is_perf_test, uses_fixture
-from pytest_opprof.runner.meter import Meter
+
+if TYPE_CHECKING:
+    from pytest_opprof.runner.meter import Meter
 
 __tracebackhide__ = True
 

@@ -92,7 +92,7 @@ class Controller:
         if not results:
             write("NOTHING WAS MEASURED: no perf test ran to its end", yellow=True, bold=True)
         elif terminal.nothing_compared(results):
-            what = "STORED" if self._settings.update else "COMPARED with a baseline"
+            what = "STORED" if self._settings.update else "COMPARED"
             write(f"NOTHING WAS {what}", yellow=True, bold=True)
         if any(result.stored for result in results):
             write(f"baselines: {show_path(self._config, self._settings.baselines)}")
@@ -157,7 +157,9 @@ class Controller:
 
     def _facts(self) -> dict[str, str]:
         settings = self._settings
-        mode = ["update" if settings.update else "compare"]
+        mode = ["update" if settings.update else "stored baselines"]
+        if settings.paired:
+            mode = [f"paired with {Path(settings.against or 'another interpreter').name}"]
         mode += ["work only"] * settings.work_only + ["strict"] * settings.strict
         return {
             "mode": ", ".join(mode),

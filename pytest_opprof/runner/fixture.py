@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 import pytest
 
 from pytest_opprof.record.stepper import CallStepper, LoopStepper, Stepper, Steps
+from pytest_opprof.runner.arguments import is_positive
 from pytest_opprof.runner.failing import fail
-from pytest_opprof.runner.marker import Options, is_perf_test, options_for
+from pytest_opprof.runner.marker import Options, is_perf_test, options_for, plain_number
 from pytest_opprof.runner.measurement import Measurement
 
 if TYPE_CHECKING:
@@ -61,6 +62,26 @@ class Opprof:
         self._require_callable(fn, "measure")
         stepper = CallStepper(fn, setup)
         return self._complete(name, self._options(name, setup, overrides), stepper)
+
+    def speedup(
+        self,
+        fn: Callable[[], Any],
+        *,
+        over: Callable[[], Any],
+        at_least: float | None = None,
+        name: str | None = None,
+        setup: Callable[[], object] | None = None,
+        **overrides: Any,
+    ) -> Measurement:
+        """Measures `fn()` in turns with `over()`, which must take `at_least` times as long."""
+        self._require_callable(fn, "speedup")
+        self._require_callable(over, "over=")
+        options = self._options(name, setup, overrides)
+        if at_least is not None:
+            if not is_positive(at_least):
+                self._refuse(f"at_least must be a number above 0, such as 1.2, not {at_least!r}")
+            options.budgets["at_least"] = plain_number(at_least)
+        return self._complete(name, options, CallStepper(fn, setup), CallStepper(over, setup))
 
     @overload
     def steps(
@@ -124,23 +145,28 @@ class Opprof:
         self._names.append(name)
         return options_for(self._item, self._meter.defaults if self._meter else None, overrides)
 
-    def _complete(self, name: str | None, options: Options, stepper: Stepper) -> Measurement:
-        for _ in self._run(name, options, stepper):
+    def _complete(
+        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None = None
+    ) -> Measurement:
+        for _ in self._run(name, options, stepper, reference):
             pass
         if self._meter is None or not options.enabled:
             why = "run with --opprof, or read figures under `if opprof.enabled:`"
             return Measurement(stepper.first_result, {}, why)
         return Measurement(stepper.first_result, *self._meter.figures(name))
 
-    def _run(self, name: str | None, options: Options, stepper: Stepper) -> Steps[None]:
+    def _run(
+        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None = None
+    ) -> Steps[None]:
         self._inside = True
         try:
             if self._meter is not None and options.enabled:
-                yield from self._meter.measure(name, options, stepper)
+                yield from self._meter.measure(name, options, stepper, reference)
             else:
                 if self._meter is not None:
                     self._meter.opted_out = True
-                yield from stepper.once()
+                for side in filter(None, (stepper, reference)):
+                    yield from side.once()
         finally:
             self._inside = False
 

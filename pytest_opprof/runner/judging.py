@@ -16,7 +16,7 @@ from pytest_opprof.runner.take import Take
 from pytest_opprof.store.folder import Stored
 from pytest_opprof.store.matching import find_baseline
 
-THIS_SIDE = "this"
+THIS_SIDE = "this side"
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Case:
     take: Take
     evidence: Evidence
     rules: Rules
+    other_take: Take | None = None  # the other side's first, in a paired run
 
     @classmethod
     def open(cls, test: str, take: Take, rules: Rules) -> Case:
@@ -40,9 +41,23 @@ class Case:
         return cls(take, evidence, rules)
 
     def known(self, *, wanted: bool) -> Known:
-        record = self.take.record
-        conditions = record.conditions
-        return Known(record.name, self.take.figures, conditions.device, conditions.threads, wanted)
+        take, conditions = self.take, self.take.record.conditions
+        return Known(
+            take.record.name,
+            take.figures,
+            conditions.device,
+            conditions.threads,
+            conditions.cold_cache,
+            take.warm_steps,
+            wanted,
+        )
+
+    def known_by_other(self, *, wanted: bool) -> Known:
+        """This side's conditions, with the other side's own figures once it has them."""
+        known, other = self.known(wanted=wanted), self.other_take
+        if other is None:
+            return replace(known, warm_steps=None)
+        return replace(known, figures=other.figures, warm_steps=other.warm_steps)
 
 
 def attach_baseline(case: Case, stored: Mapping[str, Stored], machine: str) -> None:
@@ -70,14 +85,16 @@ def settle(
             say("starting further processes")
             pool.start([(THIS_SIDE, n + 1) for n in range(max(number, certain))], timeout_s)
             say(f"timing in process {number + 1}")
-            takes = pool.run((THIS_SIDE, number), Run(cases[0].evidence.test, known), timeout_s)
+            done = pool.ask((THIS_SIDE, number), Run(cases[0].evidence.test, known), timeout_s)
+            if done.failure:
+                raise ReplicaError(f"in a replica the test {done.failure}")
         except ReplicaError as error:
             for index in wanting:
                 cases[index].evidence.replica_problem = f"{error}. perf(runs=1) does without them"
         else:
-            by_name = {take.record.name: take for take in takes}
+            by_name = {take.record.name: take for take in done.takes}
             for index in wanting:
-                _add_sample(cases[index].evidence, by_name.get(known[index].name))
+                add_sample(cases[index].evidence, by_name.get(known[index].name))
         for index in wanting:
             decisions[index] = decide(cases[index].evidence, cases[index].rules)
     return decisions
@@ -87,7 +104,7 @@ def _certain_replicas(case: Case, decision: Decision) -> int:
     return case.rules.runs - 1 if decision.store else min(2, case.rules.runs - 1)
 
 
-def _add_sample(evidence: Evidence, take: Take | None) -> None:
+def add_sample(evidence: Evidence, take: Take | None) -> None:
     if take is None:
         evidence.replica_problem = "in a replica the test did not reach this measurement"
     elif take.problem or take.fault:

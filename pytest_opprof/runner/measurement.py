@@ -42,6 +42,11 @@ class Measurement:
         return float(self._read("wall_us"))
 
     @property
+    def speedup(self) -> float:
+        """Of `opprof.speedup` only: the other function's wall time over this one's."""
+        return float(self._read("speedup"))
+
+    @property
     def flops(self) -> int:
         return int(self._read("flops"))
 

@@ -35,11 +35,14 @@ class Meter:
         # Weak, so that a loop is closed the moment that the user breaks out of it.
         self._loops: weakref.WeakSet[Steps[None]] = weakref.WeakSet()
 
-    def measure(self, name: str | None, options: Options, stepper: Stepper) -> Steps[None]:
+    def measure(
+        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
+    ) -> Steps[None]:
         self._check_profiler_options(options.plan)
         self.options[name] = options
         pace = None if self._work_only else Pacer.run
-        yield from self._record(name, Recorder(options.plan, stepper, self._host, pace=pace))
+        recorder = Recorder(options.plan, stepper, self._host, pace=pace, reference=reference)
+        yield from self._record(name, recorder)
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
         """What the test may read, and why anything else is missing."""

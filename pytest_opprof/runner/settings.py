@@ -19,6 +19,8 @@ _SWITCHES = {
     "prune": "delete baselines whose test is gone",
 }
 _VALUES = {
+    "against": ("REF_OR_DIR", "paired run against another commit or checkout; implies --opprof"),
+    "against_python": ("PATH", "the other side's interpreter; implies --opprof"),
     "runs": ("N", "processes per baseline, and the most for one verdict (default: 5)"),
     "baselines": ("DIR", "where baselines are kept (default: baselines)"),
     "machine": ("NAME", "the baseline folder's name, instead of one derived from the hardware"),
@@ -39,6 +41,8 @@ class Settings:
     only: bool
     strict: bool
     prune: bool
+    against: str | None
+    against_python: str | None
     runs: int | None
     baselines: Path
     machine: str | None
@@ -48,6 +52,10 @@ class Settings:
     replica_timeout_s: float | None
     defaults: dict[str, Any]  # for the marker's arguments
     update_flags: list[str]  # what an update must repeat to reach the same baselines
+
+    @property
+    def paired(self) -> bool:
+        return self.against is not None or self.against_python is not None
 
 
 def _flag(name: str) -> str:
@@ -98,8 +106,15 @@ def read_settings(config: pytest.Config) -> Settings:
         )
     given = {name: config.getoption(f"opprof_{name}") for name in ("baselines", "machine")}
     work_only_flag = config.getoption("opprof_work_only")
+    paired = value("against") is not None or value("against_python") is not None
+    if paired and value("update"):
+        raise pytest.UsageError(
+            "a paired run ignores stored baselines; drop --opprof-update or --opprof-against"
+        )
     return Settings(
-        enabled=bool(value("enabled") or value("update") or work_only_flag),
+        enabled=bool(value("enabled") or value("update") or work_only_flag or paired),
+        against=value("against"),
+        against_python=value("against_python"),
         update=bool(value("update")),
         work_only=bool(value("work_only")),
         only=bool(value("only")),

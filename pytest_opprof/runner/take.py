@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from statistics import median
 from typing import Any
 
@@ -21,6 +22,7 @@ class Take(Struct):
     record: Record  # with this process's one sample, if it was timed
     lock_name: str = "cpu"
     reference: Timing | None = None
+    warm_steps: int | None = None
     figures: dict[str, Any] = {}  # what the test may read
     trace: bytes = b""
     problem: str | None = None
@@ -37,7 +39,7 @@ def make_take(name: str | None, plan: Plan, recording: Recording, *, work_only: 
         Work({}),
         [recording.timing] if recording.timing else [],
     )
-    take = Take(record, recording.lock_name, recording.reference)
+    take = Take(record, recording.lock_name, recording.reference, recording.warm_steps)
     take.problem, take.notes = recording.problem, list(recording.notes)
     if recording.cycles:
         take.trace = pack(join(recording.cycles))
@@ -51,6 +53,11 @@ def make_take(name: str | None, plan: Plan, recording: Recording, *, work_only: 
     if recording.timing and not take.problem:
         for metric in ("time_us", "wall_us"):
             take.figures[metric] = median(steps_us(recording.timing, metric))
+        if recording.reference:
+            times_us = (
+                steps_us(side, "wall_us") for side in (recording.reference, recording.timing)
+            )
+            take.figures["speedup"] = median(map(operator.truediv, *times_us))
     return take
 
 

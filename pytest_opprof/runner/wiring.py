@@ -8,6 +8,7 @@ import pytest
 
 from pytest_opprof.runner.controller import Controller
 from pytest_opprof.runner.gate import Gate
+from pytest_opprof.runner.paired.launch import check_other_side
 from pytest_opprof.runner.prune import Census, Pruner
 from pytest_opprof.runner.settings import Settings, show_path
 from pytest_opprof.runner.workers import BaselineServer, load_from_controller
@@ -29,6 +30,8 @@ def register_plugins(config: pytest.Config, settings: Settings) -> None:
     store = Store(settings.baselines, show_path(config, settings.baselines))
     used_machines: set[str] = set()
     if settings.enabled:
+        if settings.paired:
+            check_other_side(config, settings)
         controller = Controller(config, settings, store)
         used_machines = controller.machines
         register(controller, "opprof-controller")

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
+from pytest_opprof.record.pacing import Pacer
 from pytest_opprof.record.recorder import Recorder
 from pytest_opprof.record.rivals import Rivals
+from pytest_opprof.record.steady import pinned_to
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.runner.marker import Options
 from pytest_opprof.runner.meter import Meter
-from pytest_opprof.runner.replicas.protocol import Run, Start
+from pytest_opprof.runner.replicas.protocol import Known, Run, Start, Turn, Waiting
 
 
 class _UnderParent:
@@ -28,25 +32,59 @@ class _UnderParent:
 
 
 class ReplicaMeter(Meter):
-    def __init__(self, start: Start, request: Run, rivals: Rivals) -> None:
+    def __init__(
+        self, start: Start, request: Run, rivals: Rivals, wait: Callable[[Waiting], object]
+    ) -> None:
+        """`wait` tells the parent that this side is ready, and returns its answer."""
         host = _UnderParent(rivals)
         super().__init__(request.test, host, start.defaults, work_only=start.work_only)
+        self._request = request
         self._known = {known.name: known for known in request.known}
+        self._wait = wait
 
-    def measure(self, name: str | None, options: Options, stepper: Stepper) -> Steps[None]:
+    def measure(
+        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
+    ) -> Steps[None]:
         known = self._known.get(name)
         if known is None or not known.wanted:
-            yield from stepper.once()
+            for side in filter(None, (stepper, reference)):
+                yield from side.once()
             return
         named = options.plan.device
         plan = dataclasses.replace(
             options.plan,
             device=named if named and named.startswith(known.device) else known.device,
             threads=known.threads,
+            cold_cache=known.cold_cache,
             profiler={},  # the user's handlers have run in the parent
         )
-        yield from self._record(name, Recorder(plan, stepper, self._host, profile=False))
+        recorder = Recorder(
+            plan,
+            stepper,
+            self._host,
+            profile=self._request.profile,
+            pace=None if self._work_only else functools.partial(self._pace, known),
+            reference=reference,
+        )
+        yield from self._record(name, recorder)
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
-        known = self._known.get(name)
-        return known.figures if known else {}, "the parent process has no such figure"
+        own = self.takes[name].figures if name in self.takes else {}
+        parents = self._known[name].figures if name in self._known else {}
+        return {**parents, **own}, "only one side has this measurement"
+
+    def _pace(self, known: Known, pacer: Pacer) -> Steps[None]:
+        yield from pacer.warm_up(known.warm_steps)
+        if not self._request.in_turns:
+            yield from pacer.run()
+            return
+        timer = pacer.timers[0]
+        with ExitStack() as stack:
+            waiting = Waiting(timer.batch)
+            while isinstance(turn := self._wait(waiting), Turn):
+                if not waiting.step_us and known.threads == 1:
+                    stack.enter_context(pinned_to(turn.core))
+                timer.batch = turn.batch
+                yield from pacer.turn()
+                last = timer.rounds[-1]
+                waiting = Waiting(timer.batch, max(last.wall_us - last.delay_us, 1e-3))

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from pytest_opprof.runner.replicas.process import Launch, Replica, ReplicaError
 from pytest_opprof.runner.replicas.protocol import Done, Run
-from pytest_opprof.runner.take import Take
 
 Slot = tuple[str, int]  # a side and a number
+
+_LEAST_START_S = 60
 
 
 class Pool:
@@ -58,10 +59,10 @@ class Pool:
                     self._spawn(slot)
                 for slot in batch:
                     try:
-                        self._replicas[slot].receive(timeout_s)
+                        self._replicas[slot].receive(max(timeout_s, _LEAST_START_S))
                     except ReplicaError as error:
                         # It would fail the same way for every later test.
-                        self._cannot_start[slot[0]] = f"{error} while starting"
+                        self._cannot_start[slot[0]] = f"{error} while starting {slot[0]}"
                         raise ReplicaError(self._cannot_start[slot[0]]) from None
 
     @contextmanager
@@ -74,15 +75,13 @@ class Pool:
                 self._discard(slot, wait=False)
             raise
 
-    def run(self, slot: Slot, request: Run, timeout_s: float) -> list[Take]:
+    def ask(self, slot: Slot, request: Run, timeout_s: float) -> Done:
         self.start([slot], timeout_s)
         with self.using([slot]) as replicas:
             replicas[slot].send(request)
             reply = replicas[slot].receive(timeout_s)
         assert isinstance(reply, Done)
-        if reply.failure:
-            raise ReplicaError(f"in a replica the test {reply.failure}")
-        return reply.takes
+        return reply
 
     def close(self) -> None:
         try:

@@ -7,6 +7,7 @@ from typing import IO, Any
 import msgspec
 from msgspec import Struct
 
+from pytest_opprof.runner.paired.redirect import Roots
 from pytest_opprof.runner.take import Take
 
 # Marks our lines, since an interpreter may print others while it starts.
@@ -23,6 +24,7 @@ class Start(Struct):
     defaults: dict[str, Any]
     work_only: bool
     options: dict[str, Any] = {}  # pytest options to set, such as another plugin's seed
+    roots: Roots | None = None  # on the other side of a paired run
 
 
 class Known(Struct):
@@ -32,12 +34,25 @@ class Known(Struct):
     figures: dict[str, Any]  # for the test to read, so that the replica need not profile
     device: str
     threads: int | None
+    cold_cache: bool
+    warm_steps: int | None
     wanted: bool  # if not, its step runs once, unmeasured
 
 
 class Run(Struct, tag=True):
     test: str
     known: list[Known]
+    profile: bool = False
+    in_turns: bool = False  # wait for a Turn before each round
+
+
+class Turn(Struct, tag=True):
+    batch: int
+    core: int | None
+
+
+class Finish(Struct, tag=True):
+    """No more turns: run the rest of the test."""
 
 
 class Stop(Struct, tag=True):
@@ -48,13 +63,20 @@ class Ready(Struct, tag=True):
     pass
 
 
+class Waiting(Struct, tag=True):
+    batch: int
+    step_us: float = 0.0  # in the last turn
+
+
 class Done(Struct, tag=True):
     takes: list[Take] = []
     failure: str | None = None
+    absent: bool = False  # there is no such test
+    leak: str | None = None  # a module that came from the wrong side
 
 
-Request = Run | Stop
-Reply = Ready | Done
+Request = Run | Turn | Finish | Stop
+Reply = Ready | Waiting | Done
 
 
 def send(pipe: IO[bytes], message: Struct) -> None:

@@ -6,19 +6,20 @@ import os
 import sys
 from collections.abc import Generator
 from contextlib import closing
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import pytest
 from _pytest.runner import runtestprotocol
 
-from pytest_opprof.record.rivals import Rivals
 from pytest_opprof.runner.body import measured_body
 from pytest_opprof.runner.fixture import METERS
 from pytest_opprof.runner.ids import stable_id
-from pytest_opprof.runner.meter import Meter
+from pytest_opprof.runner.paired.redirect import Redirect
 from pytest_opprof.runner.replicas import protocol
-from pytest_opprof.runner.replicas.meter import ReplicaMeter
-from pytest_opprof.runner.replicas.protocol import Done, Ready, Request, Run, Start
+from pytest_opprof.runner.replicas.protocol import Done, Ready, Request, Run, Start, Waiting
+
+if TYPE_CHECKING:
+    from pytest_opprof.runner.meter import Meter
 
 # The parent's arguments are reused, less whatever would write a file, ask a question, start
 # workers or drop a test.
@@ -55,7 +56,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> int:
     start = protocol.receive(requests, Start)
     if start is None:
         return 0
-    sys.path[:] = start.sys_path
+    own_libraries = sys.path if start.roots and not start.roots.same_python else []
+    sys.path[:] = [*start.sys_path, *own_libraries]
     # Our package is imported already, which pytest would warn about.
     args = ["-W", "ignore::pytest.PytestAssertRewriteWarning", *start.args]
     return pytest.main(args, plugins=[_Session(start, requests, replies)])
@@ -66,6 +68,9 @@ class _Session:
         self._start = start
         self._requests = requests
         self._replies = replies
+        self._redirect = Redirect(start.roots) if start.roots else None
+        if self._redirect:
+            sys.meta_path.insert(0, self._redirect)
         self._meter: Meter | None = None
         self._collection_errors: dict[str, str] = {}
 
@@ -94,12 +99,18 @@ class _Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        # Only now, as in the parent: the project's own set-up may decide which torch is imported.
+        from pytest_opprof.record.rivals import Rivals
+        from pytest_opprof.runner.replicas.meter import ReplicaMeter
+
         items = {stable_id(item): item for item in session.items}
         with closing(Rivals()) as rivals:
             protocol.send(self._replies, Ready())
             while isinstance(request := protocol.receive(self._requests, Request), Run):
-                self._meter = ReplicaMeter(self._start, request, rivals)
-                protocol.send(self._replies, self._run(request.test, items.get(request.test)))
+                self._meter = ReplicaMeter(self._start, request, rivals, self._wait)
+                done = self._run(request.test, items.get(request.test))
+                done.leak = self._redirect.leak() if self._redirect else None
+                protocol.send(self._replies, done)
         return True
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -111,11 +122,17 @@ class _Session:
         assert self._meter is not None
         return self._meter
 
+    def _wait(self, waiting: Waiting) -> object:
+        protocol.send(self._replies, waiting)
+        return protocol.receive(self._requests, Request)
+
     def _run(self, test: str, item: pytest.Item | None) -> Done:
         if item is None:
             if error := self._collection_errors.get(test.partition("::")[0]):
                 return Done(failure=f"could not be collected ({error})")
-            return Done(failure="was not found; its id must be the same in every process")
+            return Done(
+                failure="was not found; its id must be the same in every process", absent=True
+            )
         # The next test is unknown until it is asked for. Naming the parent node as next keeps
         # wider fixtures, and those that the next test does not share are torn down here.
         item.session._setupstate.teardown_exact(item)

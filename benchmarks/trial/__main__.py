@@ -1,0 +1,45 @@
+"""Measures the gate's error rates through real pytest runs. Run nothing else meanwhile.
+
+python benchmarks/trial run FOLDER       the trial; appends every verdict to FOLDER/runs.jsonl
+python benchmarks/trial show FOLDER      its tables again
+python benchmarks/trial record FOLDER    raw samples, as a series of baselines
+python benchmarks/trial replay FOLDER    today's rule on those samples, in time order
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import parts
+import replay
+import tables
+from workloads import HELD_OUT, TUNING
+
+SETS = {"all": TUNING | HELD_OUT, "tuning": TUNING, "held-out": HELD_OUT}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("command", choices=["run", "show", "record", "replay"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--workloads", choices=SETS, default="all")
+    parser.add_argument("--runs", type=int, default=10, help="of unchanged code, per condition")
+    parser.add_argument("--parts", nargs="+", choices=parts.PARTS, default=list(parts.PARTS))
+    parser.add_argument("--neighbours", type=int, default=0, help="busy processes beside `record`")
+    args = parser.parse_args()
+    folder, names = args.folder.resolve(), list(SETS[args.workloads])
+    if args.command == "record":
+        replay.record(folder, names, args.runs, args.neighbours)
+    elif args.command == "replay":
+        replay.replay(folder, names)
+    else:
+        for part in args.parts if args.command == "run" else ():
+            parts.PARTS[part](parts.Trial(folder, names, args.runs))
+        tables.show(folder / "runs.jsonl", names)
+
+
+if __name__ == "__main__":
+    main()

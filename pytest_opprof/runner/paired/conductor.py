@@ -1,0 +1,74 @@
+"""Has two live replicas take rounds of steps in turns."""
+
+from __future__ import annotations
+
+import math
+import os
+import random
+from collections.abc import Mapping
+
+from pytest_opprof.judge.statistics import median_score
+from pytest_opprof.runner.replicas.pool import Pool, Slot
+from pytest_opprof.runner.replicas.process import Replica, ReplicaError
+from pytest_opprof.runner.replicas.protocol import Done, Finish, Reply, Request, Run, Turn, Waiting
+
+_FEWEST_TURNS = 6
+_TURNS = 24
+_MOST_TURNS = 120
+_LIMIT_US = 700_000  # of steps, on each side
+_PRECISE_ENOUGH = 0.005  # standard error of the median log ratio
+
+
+def run_pair(pool: Pool, runs: Mapping[Slot, Run], timeout_s: float) -> dict[Slot, Done]:
+    slots = list(runs)
+    pool.start(slots, timeout_s)
+    order = random.Random()
+    with pool.using(slots) as replicas:
+
+        def ask(slot: Slot, request: Request) -> Reply:
+            return _ask(replicas[slot], slot, request, timeout_s)
+
+        # One at a time, so that neither warms up or profiles beside the other.
+        replies = {slot: ask(slot, runs[slot]) for slot in order.sample(slots, len(slots))}
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+        core = order.choice(sorted(cores)) if cores else None
+        ratios: list[float] = []
+        spent_us = 0.0
+        turn = None
+        while waiting := _all_waiting(replies):
+            if turn is None:
+                turn = Turn(min(reply.batch for reply in waiting), core)
+            else:
+                ratios.append(math.log(waiting[0].step_us / waiting[1].step_us))
+                spent_us += min(reply.step_us for reply in waiting) * turn.batch
+            if _enough(ratios, spent_us):
+                break
+            for slot in order.sample(slots, len(slots)):
+                replies[slot] = ask(slot, turn)
+        done = {}
+        for slot, reply in replies.items():
+            reply = reply if isinstance(reply, Done) else ask(slot, Finish())
+            assert isinstance(reply, Done)
+            done[slot] = reply
+        return done
+
+
+def _ask(replica: Replica, slot: Slot, request: Request, timeout_s: float) -> Reply:
+    replica.send(request)
+    try:
+        return replica.receive(timeout_s)
+    except ReplicaError as error:
+        raise ReplicaError(f"on {slot[0]}, {error}") from None
+
+
+def _all_waiting(replies: Mapping[Slot, Reply]) -> list[Waiting]:
+    waiting = [reply for reply in replies.values() if isinstance(reply, Waiting)]
+    return waiting if len(waiting) == len(replies) else []
+
+
+def _enough(ratios: list[float], spent_us: float) -> bool:
+    if len(ratios) < _FEWEST_TURNS:
+        return False
+    if spent_us > _LIMIT_US or len(ratios) >= _MOST_TURNS:
+        return True
+    return len(ratios) >= _TURNS and median_score(ratios).error < _PRECISE_ENOUGH

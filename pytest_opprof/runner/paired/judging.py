@@ -1,0 +1,88 @@
+"""The sample-and-judge loop of a paired run. The other side's takes become the baseline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from pytest_opprof.judge.verdict import decide
+from pytest_opprof.runner.judging import THIS_SIDE, Case, add_sample
+from pytest_opprof.runner.paired.conductor import run_pair
+from pytest_opprof.runner.replicas.pool import Pool
+from pytest_opprof.runner.replicas.process import ReplicaError
+from pytest_opprof.runner.replicas.protocol import Done, Run
+from pytest_opprof.runner.take import Take
+
+OTHER_SIDE = "the other side"
+
+
+def compare_sides(
+    cases: Sequence[Case], pool: Pool, timeout_s: float, say: Callable[[str], None]
+) -> None:
+    """Adds pairs to each case's evidence while the judge wants them."""
+    for case in cases:
+        evidence = case.evidence
+        if evidence.problem or evidence.fault:
+            continue
+        evidence.paired = True
+        number = 0
+        while not number or (evidence.baseline and decide(evidence, case.rules).wants_process):
+            number += 1
+            say(f"alternating with the other side, pair {number}")
+            try:
+                _add_pair(case, cases, number, pool, timeout_s)
+            except ReplicaError as error:
+                if evidence.baseline is None:
+                    evidence.problem = str(error)
+                else:
+                    evidence.replica_problem = str(error)
+
+
+def _add_pair(case: Case, cases: Sequence[Case], number: int, pool: Pool, timeout_s: float) -> None:
+    evidence = case.evidence
+    timed = bool(evidence.record.samples)
+    this, other = (THIS_SIDE, number), (OTHER_SIDE, number)
+    # The first pair also counts the work; both sides do, so that they have done the same.
+    known = [one.known(wanted=one is case) for one in cases]
+    ours = Run(evidence.test, known, profile=number == 1, in_turns=timed)
+    theirs = replace(ours, known=[one.known_by_other(wanted=one is case) for one in cases])
+    if timed:
+        done = run_pair(pool, {this: ours, other: theirs}, timeout_s)
+    else:
+        done = {other: pool.ask(other, theirs, timeout_s)}
+
+    take = _other_take(case, done[other], first=number == 1)
+    if take is None:
+        return
+    if evidence.baseline is None:
+        case.other_take = take
+        evidence.baseline = replace(take.record, samples=[])
+    if timed:
+        if failure := done[this].failure:
+            raise ReplicaError(f"in a replica the test {failure}")
+        add_sample(evidence, next(iter(done[this].takes), None))
+        if evidence.replica_problem is None:
+            evidence.baseline.samples += take.record.samples
+
+
+def _other_take(case: Case, done: Done, *, first: bool) -> Take | None:
+    evidence = case.evidence
+    if done.leak:
+        evidence.baseline = None
+        evidence.fault = (
+            f"the other side imported {done.leak} from this checkout, so the code would be "
+            "compared with itself. Remove the absolute path that leads there, or give the other "
+            "side its own environment with --opprof-against-python"
+        )
+        return None
+    if first and (done.absent or not (done.takes or done.failure)):
+        what = "test" if done.absent else "measurement"
+        evidence.missing = f"the other side has no such {what}"
+        return None
+    if done.failure or not done.takes:
+        raise ReplicaError(f"on the other side the test {done.failure or 'measured nothing'}")
+    take = done.takes[0]
+    if reason := take.problem or take.fault:
+        raise ReplicaError(f"on the other side: {reason}")
+    return take
