@@ -98,6 +98,25 @@ def test_small_slowdowns_add_up_across_updates(project):
     assert project.baselines() == before
 
 
+def test_an_update_refreshes_a_time_that_is_only_reported(project):
+    project.write("@pytest.mark.perf(tolerance={'time_us': None})" + STEP)
+    project.update()
+    assert project.update(SLOW=2).only["stored"]
+
+
+def test_a_measurement_that_did_not_run_keeps_its_baseline_until_pruned(project):
+    project.write("""
+        def test_step(opprof):
+            for name in "ab"[: int(setting("COUNT"))]:
+                opprof.measure(lambda: spend(1000), name=name)
+    """)
+    project.update(COUNT=2)
+    project.update()
+    assert b'"name": "b"' in project.baseline_file().read_bytes()
+    project.update("--opprof-prune")
+    assert b'"name": "b"' not in project.baseline_file().read_bytes()
+
+
 def test_a_budget_still_fails_an_update(project):
     project.write("@pytest.mark.perf(budget_us=10)" + STEP)
     assert (project.update().ret, project.baselines()) == (1, {})

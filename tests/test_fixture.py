@@ -199,6 +199,7 @@ def test_verdicts_are_raised_after_the_body(project):
     [
         ("opprof(int); opprof(int)", "there is already an unnamed measurement"),
         ("opprof(lambda: opprof.measure(int, name='x'))", "cannot start inside another"),
+        ("list(zip(opprof.steps(), opprof.steps(name='b')))", "cannot start inside another"),
         ("opprof(torch.ones(1))", "takes a function, not a Tensor"),
         ("opprof(asleep)", "returned a coroutine"),
         ("opprof(lambda: (i for i in [1]))", "returned a generator"),
@@ -247,3 +248,32 @@ def test_an_absent_device_is_unmeasured(project):
     run = project.check()
     assert (run.ret, run.only["verdict"]) == (0, "unmeasured")
     assert "'cuda:99' is not available" in run.only["reason"]
+
+
+def test_measuring_in_teardown_is_refused(project):
+    project.write("""
+        def test_late(opprof, request):
+            request.addfinalizer(lambda: opprof(spend, 100))
+    """)
+    assert "nothing can measure in teardown" in project.check().text
+
+
+def test_work_that_was_not_seen_is_said(project):
+    (project.path / "conftest.py").unlink()
+    project.write("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        def burn():
+            until = time.thread_time() + 0.05
+            while time.thread_time() < until: pass
+
+        def test_thread(opprof):
+            with ThreadPoolExecutor() as pool:
+                opprof(lambda: pool.submit(burn).result())
+
+        def test_items(opprof):
+            for _ in opprof.steps(range(9), budget_flops=1): pass
+    """)
+    run = project.check("--opprof-work-only")
+    assert "work was counted on 3 of 9 items" in run.text
+    assert "their work is not counted" in run.text

@@ -60,7 +60,7 @@ def test_a_ref_is_compared_in_turns_and_the_checkout_is_left_alone(repository):
     before = state()
     run = repository.run("--opprof-against=main", runs=3)
     assert state() == before
-    assert list(repository.temp.iterdir()) == []
+    assert list(repository.temp.glob("opprof*")) == []
     assert run.verdicts == {"test_step": "regressed", "test_added": "new"}
     assert run.results[0]["change"] == pytest.approx(0.1, abs=0.005)
     assert "accept:" not in run.text

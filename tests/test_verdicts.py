@@ -178,3 +178,32 @@ def test_a_broken_flop_formula_fails_the_test(project):
     run = project.check()
     assert (run.ret, run.only["verdict"]) == (1, "unmeasured")
     assert "verdicts::twice" in run.only["reason"]
+
+
+def test_recompiles_that_another_test_had_done_are_no_regression(project):
+    project.write("""
+        torch._dynamo.reset()
+        function = torch.compile(lambda x: x.sin(), backend="eager", dynamic=False)
+
+        @pytest.mark.parametrize("turn", ["first", "second"])
+        def test_step(opprof, turn):
+            for size in opprof.steps([4, 4, 4, 5]):
+                function(torch.ones(size))
+    """)
+    project.update("--opprof-work-only")
+    assert project.check("--opprof-work-only", "-k", "second").only["verdict"] == "unchanged"
+
+
+def test_a_function_past_the_recompile_limit_is_unmeasured(project):
+    project.write("""
+        torch._dynamo.reset()
+        function = torch.compile(lambda x: x.sin(), backend="eager", dynamic=False)
+
+        @pytest.mark.parametrize("size", range(2, 6))
+        def test_step(opprof, size):
+            with torch._dynamo.config.patch(recompile_limit=2):
+                opprof(function, torch.ones(size))
+    """)
+    run = project.check("--opprof-work-only")
+    assert sorted(run.verdicts.values()) == ["new", "new", "unmeasured", "unmeasured"]
+    assert "torch.compiler.reset()" in run.text

@@ -28,7 +28,10 @@ class Counted(Struct):
     notes: list[str]
 
 
-def count_work(cycles: Sequence[Trace], *, has_kernels: bool, has_memory: bool) -> Counted:
+def count_work(
+    cycles: Sequence[Trace], *, has_kernels: bool, has_memory: bool, leak_check: Trace | None = None
+) -> Counted:
+    """`leak_check` is a longer profile, in which buffers that merely fill up have filled."""
     by_cycle = [split_steps(trace) for trace in cycles]
     steps = [step for cycle in by_cycle for step in cycle]
     notes = []
@@ -59,7 +62,7 @@ def count_work(cycles: Sequence[Trace], *, has_kernels: bool, has_memory: bool) 
         "graph_breaks": [len(reasons) for reasons in breaks],
     }
     if has_memory:
-        series |= _memory(by_cycle)
+        series |= _memory(by_cycle, leak_check)
     work = Work(
         counts={name: _count(values) for name, values in series.items() if values},
         ops=per_step([table.ops for table in tables]),
@@ -98,19 +101,13 @@ def _graph_breaks(step: Step) -> list[str]:
     return list(reasons.values())
 
 
-def _memory(by_cycle: list[list[Step]]) -> dict[str, list[int]]:
+def _memory(by_cycle: list[list[Step]], leak_check: Trace | None) -> dict[str, list[int]]:
     # A cycle's first step misses the frees of blocks that are older than the profile.
-    settled = [step for cycle in by_cycle for step in cycle[1:]]
-    sizes = [
-        [allocation.size_bytes for allocation in step.allocations]
-        for step in settled or [step for cycle in by_cycle for step in cycle]
-    ]
+    settled = [step for cycle in by_cycle for step in cycle[1:] or cycle]
+    sizes = [[allocation.size_bytes for allocation in step.allocations] for step in settled]
+    late = split_steps(leak_check)[-3:] if leak_check else settled
     return {
         "allocated_bytes": [sum(size for size in step if size > 0) for step in sizes],
         "peak_bytes": [max(accumulate(step, initial=0)) for step in sizes],
-        # What setup frees again, such as gradients, has not leaked.
-        "retained_bytes": [
-            max(0, sum(one.size_bytes for one in step.allocations) + min(0, step.unmeasured_bytes))
-            for step in settled
-        ],
+        "retained_bytes": [max(0, step.retained_bytes) for step in late],
     }

@@ -14,8 +14,8 @@ class Step(Struct):
     host: list[Event] = []  # operators, regions and runtime calls, on any thread
     device: list[Event] = []  # the kernels, copies and fills that those started
     allocations: list[Allocation] = []
-    # Net bytes allocated between the last step and this one, and while this one was paused.
-    unmeasured_bytes: int = 0
+    # What it allocated, less what was freed of steps' blocks since the last step ended.
+    retained_bytes: int = 0
 
     @property
     def busy_ns(self) -> int:
@@ -52,16 +52,21 @@ def split_steps(trace: Trace) -> list[Step]:
             step.device.append(event)
 
     on_device = trace.device != "cpu"
-    # A step's unmeasured stretch reaches back to the end of the one before.
+    # For frees, a step reaches back to the end of the one before.
     in_cycle = Finder(
         (before.end_ns + 1 if before else 0, event.end_ns)
         for before, event in zip([None, *ranges], ranges, strict=False)
     )
+    born_outside: set[int] = set()  # in setup, or while an item was fetched
     for allocation in sorted(trace.allocations, key=lambda one: one.at_ns):
         if allocation.on_device != on_device:
             continue
         if step := step_at(allocation.at_ns):
             step.allocations.append(allocation)
+        if allocation.size_bytes > 0 and step is None:
+            born_outside.add(allocation.address)
+        elif allocation.size_bytes < 0 and allocation.address in born_outside:
+            born_outside.remove(allocation.address)
         elif (index := in_cycle.index(allocation.at_ns)) is not None:
-            steps[index].unmeasured_bytes += allocation.size_bytes
+            steps[index].retained_bytes += allocation.size_bytes
     return steps

@@ -50,6 +50,7 @@ class Work(Struct, omit_defaults=True):
     break_reasons: list[str] = []
     steps: int = 0  # how many ran in all
     compiled_at: list[int] = []  # the steps by which torch.compile had compiled again
+    precompiled: bool = False  # it ran code that was compiled before its first step
 
     def median(self, count: str) -> int | None:
         found = self.counts.get(count)

@@ -9,11 +9,10 @@ from pytest_opprof.analysis.units import format_metric, format_us
 from pytest_opprof.judge.evidence import BUDGETS, Evidence, Finding, Rules
 from pytest_opprof.judge.scores import median_us, ratio_score, real_score
 from pytest_opprof.judge.statistics import Estimate, Noise, Score, mean_of
-from pytest_opprof.judge.timegate import confirmation, tail
+from pytest_opprof.judge.timegate import PAIR_NOISE, confirmation, tail
 from pytest_opprof.judge.workgate import WORDS
 
 _REAL_NOISE = Noise(prior=0.08, weight=4, shared=0.0)
-_RATIO_NOISE = Noise(prior=0.025, weight=4, shared=0.0)
 
 
 def check_budgets(evidence: Evidence, rules: Rules) -> list[Finding]:
@@ -23,7 +22,7 @@ def check_budgets(evidence: Evidence, rules: Rules) -> list[Finding]:
 
 
 def estimate_speedup(evidence: Evidence) -> Estimate:
-    return mean_of(_speedups(evidence), _RATIO_NOISE)
+    return mean_of(_speedups(evidence), PAIR_NOISE)
 
 
 def describe_speedup(evidence: Evidence) -> str:
@@ -53,7 +52,7 @@ def _check(name: str, limit: float, evidence: Evidence, rules: Rules) -> Finding
     if metric == "speedup":
         excess = [Score(math.log(limit) - s.value, s.error) for s in _speedups(evidence)]
         figures = f"{describe_speedup(evidence)}, at least {limit:g}x required"
-        return _confirm(metric, figures, excess, _RATIO_NOISE, evidence, rules)
+        return _confirm(metric, figures, excess, PAIR_NOISE, evidence, rules)
     scores = [real_score(sample, metric) for sample in record.samples]
     excess = [Score(score.value - math.log(limit), score.error) for score in scores]
     figures = f"{format_us(median_us(record.samples, metric))}, budget {format_us(limit)}"
@@ -77,7 +76,7 @@ def _confirm(
         return None
     final = evidence.is_final(rules)
     if evidence.replica_problem is None and processes >= min(3, rules.runs):
-        clearly = mean_of(excess[1:] or excess, noise).bounds(tail(rules))[0] > 0
+        clearly = mean_of(excess[1:] or excess, noise).bounds(tail(rules, final=final))[0] > 0
         if clearly or (final and over == processes):
             return Finding("over_budget", metric, f"{figures}, {confirmation(processes)}")
     why = evidence.replica_problem or (

@@ -10,7 +10,6 @@ from pytest_opprof.judge.workgate import WORDS, show_count
 from pytest_opprof.trace.timing import steps_us
 
 _UNEVEN = 1.5  # mean over median
-_BUSY_THREADS = 0.2
 
 
 def find_caveats(evidence: Evidence, rules: Rules) -> list[str]:
@@ -34,10 +33,5 @@ def find_caveats(evidence: Evidence, rules: Rules) -> list[str]:
         notes.append(
             f"a few steps are far slower than the rest: mean {format_us(mean_us)}, median "
             f"{format_us(median_us)}. The verdict is about the median"
-        )
-    share = median(sample.other_threads_share for sample in record.samples)
-    if share > _BUSY_THREADS and record.conditions.threads == 1 and not record.samples[0].device_us:
-        notes.append(
-            f"other threads used {share:.0%} of a core during the steps; their work is not counted"
         )
     return notes

@@ -9,6 +9,8 @@ import numpy as np
 from pytest_opprof.judge.statistics import Score, median_score
 from pytest_opprof.trace.timing import Timing, steps_us
 
+_CONTENDED_SHARE = 0.1
+
 
 def median_us(samples: Sequence[Timing], metric: str) -> float:
     return float(np.median([np.median(steps_us(sample, metric)) for sample in samples]))
@@ -25,7 +27,24 @@ def ratio_score(sample: Timing, other: Timing, metric: str) -> Score:
     return median_score(ours[:count] - theirs[:count])
 
 
-def comparable_scores(
-    new: Sequence[Timing], old: Sequence[Timing], metric: str
-) -> tuple[list[Score], list[Score]]:
-    return [real_score(s, metric) for s in new], [real_score(s, metric) for s in old]
+def log_spread(values: Sequence[float] | np.ndarray) -> float:
+    low, high = np.quantile(np.log(values), [0.1, 0.9])
+    return float(high - low)
+
+
+def may_read_too_low(samples: Sequence[Timing]) -> bool:
+    """Whether taking out the wait for a core may have taken out part of the step.
+
+    It is right for a step that needs a fixed amount of CPU, and makes its times steadier. A step
+    that waits on a clock or a device goes on while it is off the core, and gets no steadier.
+    """
+    contended = [
+        sample
+        for sample in samples
+        if np.median(np.divide(sample.delay_us, sample.wall_us)) > _CONTENDED_SHARE
+    ]
+    if not contended:
+        return False
+    raw = np.concatenate([sample.wall_us for sample in contended])
+    net = np.concatenate([steps_us(sample, "wall_us") for sample in contended])
+    return log_spread(net) >= 0.75 * log_spread(raw)

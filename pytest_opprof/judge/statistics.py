@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class Score:
 
     value: float
     error: float = 0.0
+    bias: float = 0.0  # how far off a correction may have put it; alike in like processes
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Noise:
     prior: float  # standard deviation between processes
     weight: float  # how many degrees of freedom the prior is worth
     shared: float  # what processes of one run have in common; more of them do not shrink it
+    shared_part: float = 0.0  # and this much more of it, as a part of the variance between them
 
 
 @dataclass(frozen=True)
@@ -66,15 +69,20 @@ def difference(new: Sequence[Score], old: Sequence[Score], noise: Noise) -> Esti
 
 
 def _mean(scores: Sequence[Score]) -> float:
-    return math.fsum(score.value for score in scores) / len(scores)
+    return fmean(score.value for score in scores)
 
 
 def _estimate(value: float, groups: Sequence[Sequence[Score]], noise: Noise) -> Estimate:
     squares = sum((score.value - _mean(group)) ** 2 for group in groups for score in group)
-    freedom = noise.weight + sum(len(group) - 1 for group in groups)
-    pooled = (noise.weight * noise.prior**2 + squares) / freedom
-    variance = noise.shared**2
+    own_freedom = sum(len(group) - 1 for group in groups)
+    freedom = noise.weight + own_freedom
+    # The prior is a floor: it props up a small observed spread, and never shrinks a large one.
+    between = max(
+        (noise.weight * noise.prior**2 + squares) / freedom, squares / max(own_freedom, 1)
+    )
+    biases = [fmean(score.bias for score in group) for group in groups]
+    variance = noise.shared**2 + noise.shared_part * between + (biases[0] - sum(biases[1:])) ** 2
     for group in groups:
-        within = sum(score.error**2 for score in group) / len(group)
-        variance += max(pooled, within) / len(group)
+        within = fmean(score.error**2 for score in group)
+        variance += max(between, within) / len(group)
     return Estimate(value, math.sqrt(variance), freedom)

@@ -6,15 +6,20 @@ import math
 from dataclasses import dataclass
 
 from pytest_opprof.analysis.units import format_change, format_us, plural
+from pytest_opprof.judge.correction import comparable_scores
 from pytest_opprof.judge.evidence import Evidence, Finding, Rules
-from pytest_opprof.judge.scores import comparable_scores, median_us, ratio_score
+from pytest_opprof.judge.scores import may_read_too_low, median_us, ratio_score
 from pytest_opprof.judge.statistics import Estimate, Noise, difference, mean_of
 
 STORED_TOLERANCE = 0.10
 PAIRED_TOLERANCE = 0.05
 RUN_ERROR_RATE = 0.05
-_HOST_NOISE = Noise(prior=0.035, weight=4, shared=0.02)
-PAIR_NOISE = Noise(prior=0.015, weight=4, shared=0.0)
+_FEWEST_TESTS = 10  # so that a test run on its own is held to 0.5% too
+BUSY_MACHINE = (
+    "the steps waited for a core so often that their time may read too low; try a quieter machine"
+)
+_HOST_NOISE = Noise(prior=0.025, weight=5, shared=0.02, shared_part=0.1)
+PAIR_NOISE = Noise(prior=0.028, weight=5, shared=0.0)
 _DEVICE_NOISE = Noise(prior=0.01, weight=4, shared=0.01)
 
 
@@ -26,9 +31,10 @@ class Comparison:
     baseline_us: float
 
 
-def tail(rules: Rules) -> float:
-    """One test's share of the run's error rate, at one look."""
-    return RUN_ERROR_RATE / (max(rules.tests, 10) * max(1, rules.runs - 2))
+def tail(rules: Rules, *, final: bool) -> float:
+    """One test's share of the run's error rate, at one look. The last look gets most of it."""
+    share = 0.8 if final else 0.2 / max(1, rules.runs - 3)
+    return share * RUN_ERROR_RATE / max(rules.tests, _FEWEST_TESTS)
 
 
 def confirmation(processes: int) -> str:
@@ -60,6 +66,8 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
         f"{'wall time ' if metric == 'wall_us' else ''}{format_us(now_us)}, "
         f"was {format_us(baseline_us)}: {format_change(estimate.ratio - 1)} ({low} to {high})"
     )
+    if not evidence.paired and abs(math.log(now_us / baseline_us) - estimate.value) > 0.05:
+        figures += " at equal machine speed"
     finding.reason = figures + finding.reason
     return Comparison(finding, estimate, tolerance, baseline_us)
 
@@ -73,12 +81,16 @@ def _judge(
     proof: Estimate,
 ) -> tuple[Finding, Estimate]:
     if tolerance is None:
-        return Finding("unchanged", metric, ", reported only"), overall
+        moved = abs(overall.value) > math.log1p(STORED_TOLERANCE)
+        return Finding("unchanged", metric, ", reported only", suspect=moved), overall
     limit = math.log1p(tolerance)
     processes = evidence.replicates
     final = evidence.is_final(rules)
+    by_the_clock = not evidence.record.samples[0].device_us or metric == "wall_us"
+    if by_the_clock and overall.value < -limit and may_read_too_low(evidence.record.samples):
+        return Finding("inconclusive", metric, f"; {BUSY_MACHINE}", suspect=True), overall
     if evidence.replica_problem is None and processes >= min(3, rules.runs):
-        surely_low, surely_high = proof.bounds(tail(rules))
+        surely_low, surely_high = proof.bounds(tail(rules, final=final))
         # Stop early only when the whole interval is past the tolerance.
         low, high = (proof.value, proof.value) if final else proof.bounds()
         confirmed = f", {confirmation(processes)}"
@@ -93,6 +105,7 @@ def _judge(
         return Finding("unchanged", metric, ""), overall
     why = evidence.replica_problem or (
         f"{plural(processes, 'process', 'processes')} cannot tell whether that is within "
-        f"{tolerance:.0%}. Try a quieter machine, more --opprof-runs or --opprof-against"
+        f"{tolerance:.0%}. Try a quieter machine, a higher --opprof-runs or "
+        + ("a wider tolerance" if evidence.paired else "--opprof-against")
     )
     return Finding("inconclusive", metric, f"; {why}", open=not final, suspect=suspect), overall

@@ -8,10 +8,11 @@ from pytest_opprof.analysis.culprits import find_culprits
 from pytest_opprof.analysis.units import format_us
 from pytest_opprof.judge.budgets import check_budgets, describe_speedup, estimate_speedup
 from pytest_opprof.judge.caveats import find_caveats
+from pytest_opprof.judge.correction import disagreement
 from pytest_opprof.judge.evidence import Evidence, Finding, Rules
 from pytest_opprof.judge.result import WORST_FIRST, Result
-from pytest_opprof.judge.scores import median_us
-from pytest_opprof.judge.timegate import Comparison, compare_time
+from pytest_opprof.judge.scores import may_read_too_low, median_us
+from pytest_opprof.judge.timegate import BUSY_MACHINE, Comparison, compare_time
 from pytest_opprof.judge.workgate import TRADED_FOR_TIME, compare_work, describe_work, same_work
 from pytest_opprof.trace.timing import steps_us
 
@@ -36,23 +37,23 @@ def decide(evidence: Evidence, rules: Rules) -> Decision:
         budgets=rules.budgets,
         notes=list(evidence.notes),
     )
-    if reason := evidence.fault or evidence.problem:
+    if reason := evidence.fault or evidence.problem or _probe_problem(evidence, rules):
         result.reason = reason
         result.fails = bool(evidence.fault or rules.budgets or rules.strict)
         return Decision(result)
 
     times = _compare_times(evidence, rules)
+    budgets = check_budgets(evidence, rules)
     findings = [
-        *check_budgets(evidence, rules),
+        *budgets,
         *(comparison.finding for comparison in times),
         *_work_findings(evidence, rules, times),
     ]
     keeps_baseline = _keeps_baseline(evidence, rules, times)
     must_record = rules.update and not keeps_baseline
-    if must_record and evidence.replica_problem:
-        reason = f"not stored: {evidence.replica_problem}"
-        findings = [f for f in findings if f.verdict == "over_budget"]
-        findings.append(Finding("inconclusive", None, reason))
+    obstacle = _obstacle_to_storing(evidence, rules) if must_record else None
+    if obstacle:
+        findings = [Finding("inconclusive", None, f"not stored: {obstacle}"), *budgets]
     findings.sort(key=lambda finding: WORST_FIRST.index(finding.verdict))
     worst = findings[0]
     result.verdict, result.metric, result.reason = worst.verdict, worst.metric, worst.reason
@@ -67,15 +68,28 @@ def decide(evidence: Evidence, rules: Rules) -> Decision:
     return Decision(
         result,
         wants_process=wants_process and not evidence.is_final(rules),
-        store=must_record and not result.fails and not evidence.replica_problem,
+        store=must_record and not result.fails and not obstacle,
     )
+
+
+def _probe_problem(evidence: Evidence, rules: Rules) -> str | None:
+    new, old = evidence.record.samples, evidence.baseline.samples if evidence.baseline else []
+    return (
+        disagreement(new, old) if new and old and not rules.update and not evidence.paired else None
+    )
+
+
+def _obstacle_to_storing(evidence: Evidence, rules: Rules) -> str | None:
+    if evidence.is_final(rules) and may_read_too_low(evidence.record.samples):
+        return evidence.replica_problem or BUSY_MACHINE
+    return evidence.replica_problem
 
 
 def _fails(finding: Finding, rules: Rules) -> bool:
     if finding.verdict in ("over_budget", "unmeasured"):
         return True  # here, unmeasured is a budget that could not be checked
-    if rules.update:
-        return False
+    if rules.update:  # a comparison never fails; a baseline that could not be taken may
+        return rules.strict and finding.verdict == "inconclusive" and finding.metric is None
     return finding.verdict == "regressed" or (
         rules.strict and finding.verdict in ("new", "inconclusive")
     )
@@ -111,8 +125,8 @@ def _keeps_baseline(evidence: Evidence, rules: Rules, times: list[Comparison]) -
         return False
     well_sampled = len(baseline.samples) >= rules.runs
     return all(
-        one.finding.verdict == "unchanged"
-        or (one.finding.verdict == "inconclusive" and not one.finding.suspect and well_sampled)
+        not one.finding.suspect
+        and one.finding.verdict in ("unchanged", "inconclusive" if well_sampled else "")
         for one in times
     )
 

@@ -52,7 +52,7 @@ def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:
     changes = [
         _describe(name, before, now)
         for name, before, now in pairs
-        if before != now and name not in (but, "kernel_count")
+        if (before.low, before.high) != (now.low, now.high) and name not in (but, "kernel_count")
     ]
     if changes and any(name == "flops" and before == now for name, before, now in pairs):
         changes.append("FLOPs unchanged")
@@ -89,11 +89,14 @@ def _comparable(old: Work, new: Work) -> list[tuple[str, Count, Count]]:
         if name in old.counts
         and name in new.counts
         and (name != "flops" or old.uncounted == new.uncounted)
+        # Another test had compiled for the baseline, and may have done its recompiles too.
+        and (name != "recompiles" or new.precompiled or not old.precompiled)
     ]
 
 
 def _describe(name: str, before: Count, now: Count) -> str:
     text = f"{WORDS[name]} {show_count(name, before)} -> {show_count(name, now)}"
-    if name in TRADED_FOR_TIME and before.median and now.median:
+    exact = before.low == before.high and now.low == now.high
+    if name in TRADED_FOR_TIME and exact and before.median and now.median:
         text += f" ({format_change(now.median / before.median - 1)})"
     return text

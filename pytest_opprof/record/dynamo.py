@@ -32,6 +32,21 @@ def abandoned_frames(count: int) -> list[str]:
     ]
 
 
+def ran_compiled(trace: Trace) -> bool:
+    return any(event.name.startswith(labels.COMPILED_REGION) for event in trace.events)
+
+
+def ran_eagerly_past_limit(trace: Trace) -> bool:
+    """Whether a compiled function fell back on eager code, having been recompiled too often."""
+    utils = _utils()
+    refusals = utils.counters.get("unimplemented", ()) if utils else ()
+    return (
+        any(re.search(r"(recompile|cache.size).limit", reason) for reason in refusals)
+        and any(event.name == "TorchDynamo Cache Lookup" for event in trace.events)
+        and not ran_compiled(trace)
+    )
+
+
 def mark_graph_breaks(trace: Trace) -> None:
     """Writes the reason on each compiled region that is known to end in a graph break.
 

@@ -45,7 +45,37 @@ def read_profile(profile: Any) -> Trace:
         elif kind is Kind.LAUNCH or on_device:
             event.correlation = raw.correlation_id()
         trace.events.append(event)
+    if trace.allocations:
+        _add_addresses(trace, profile.profiler.kineto_results.experimental_event_tree())
     return trace
+
+
+def _add_addresses(trace: Trace, pending: list[Any]) -> None:
+    """Only the event tree has them. Drops the CPU's frees of blocks older than the profile.
+
+    torch reports such a free only if an earlier profile happened to see the address, which would
+    make one test's figures depend on the tests before it.
+    """
+    addresses: dict[tuple[int, int], list[int]] = {}
+    while pending:
+        node = pending.pop()
+        if node.name == "[memory]":
+            fields = node.extra_fields
+            addresses.setdefault((node.start_time_ns, fields.alloc_size), []).append(fields.ptr)
+        else:
+            pending += node.children
+    live: set[int] = set()
+    kept = []
+    for one in sorted(trace.allocations, key=lambda allocation: allocation.at_ns):
+        one.address = (addresses.get((one.at_ns, one.size_bytes)) or [0]).pop()
+        if one.size_bytes > 0:
+            live.add(one.address)
+        elif one.address in live:
+            live.remove(one.address)
+        elif one.address and not one.on_device:
+            continue
+        kept.append(one)
+    trace.allocations = kept
 
 
 def _lane(trace: Trace, on_stream: bool, index: int, resource: int) -> Lane:

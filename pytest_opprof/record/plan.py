@@ -46,10 +46,12 @@ class Recording:
     torch_version: str = ""
     threads: int = 1
     cycles: list[Trace] = field(default_factory=list)  # one trace per profiler cycle
+    leak_check: Trace | None = None  # a longer cycle, taken if memory grew in those
     timing: Timing | None = None
     reference: Timing | None = None  # the other side of a speedup
     steps: int = 0
     warm_steps: int | None = None  # how many it took to become steady
-    compiled_at: list[int] = field(default_factory=list)  # steps, after the first, that compiled
+    compiled_at: list[int] = field(default_factory=list)  # measured steps that compiled
+    precompiled: bool = False
     problem: str | None = None
     notes: list[str] = field(default_factory=list)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
+from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.dynamo import mark_graph_breaks
 from pytest_opprof.record.events import read_profile
@@ -46,6 +47,12 @@ class Profiler:
         self._running = ExitStack()
         self._step_range = ExitStack()
         self._stopped = False
+        self._wall_ns = self._other_threads_ns = 0
+
+    @property
+    def other_threads_share(self) -> float:
+        """CPU time of the threads that the profiler does not see, over the steps' wall time."""
+        return self._other_threads_ns / max(self._wall_ns, 1)
 
     def run(self, stepper: Stepper, between_steps: Callable[[], None]) -> Steps[list[Trace]]:
         if self._rivals.running:
@@ -62,7 +69,9 @@ class Profiler:
                     self._device.synchronize()
                     # torch's own step range would take in the setup and this loop.
                     self._step_range.enter_context(record_function(labels.STEP))
+                    self._tally(-1)
                     yield from stepper.run()
+                    self._tally(+1)
                     self._step_range.close()
                     if self._stopped:
                         raise Unmeasurable(RIVAL_PROFILER)
@@ -83,6 +92,10 @@ class Profiler:
     def paused(self) -> Iterator[None]:
         with record_function(labels.PAUSED):
             yield
+
+    def _tally(self, sign: int) -> None:
+        self._wall_ns += sign * Clock.wall_ns()
+        self._other_threads_ns += sign * (Clock.process_ns() - Clock.thread_ns())
 
     def _create(self) -> torch.profiler.profile:
         plan = self._plan

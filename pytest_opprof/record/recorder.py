@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Protocol
 
 import torch
@@ -12,6 +12,7 @@ from pytest_opprof.record import dynamo
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices import find_device
 from pytest_opprof.record.devices.base import Device
+from pytest_opprof.record.leaks import leak_check_plan
 from pytest_opprof.record.pacing import MIN_ROUNDS, Pace, Pacer, drift
 from pytest_opprof.record.plan import Plan, Recording, Unmeasurable
 from pytest_opprof.record.profiler import RIVAL_PROFILER, Profiler
@@ -19,11 +20,13 @@ from pytest_opprof.record.rivals import Rivals
 from pytest_opprof.record.steady import manual_gc, steady_allocator, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 from pytest_opprof.record.timer import Timer, to_timing
-from pytest_opprof.record.tracers import PausedCoverage, find_tracer
+from pytest_opprof.record.tracers import TIMING_BEGINS, find_tracer
+from pytest_opprof.trace.model import Trace
 
 __tracebackhide__ = True
 
 _MOST_FIRST_STEPS = 4
+_BUSY_THREADS = 0.3
 
 
 class Host(Protocol):
@@ -82,6 +85,9 @@ class Recorder:
             for stepper in self._steppers:
                 if not stepper.done:
                     yield from stepper.once()
+        except Exception as error:
+            recording.problem = f"a step raised {type(error).__name__}"
+            raise
         finally:
             recording.steps = self._stepper.done
             recording.problem = recording.problem or self._conclude()
@@ -102,18 +108,18 @@ class Recorder:
         yield from self._first_steps()
         if self.plan.device is None:  # the first step may have been the first to use it
             self._use(find_device(None))
-        with ExitStack() as stack:
-            self._collect = stack.enter_context(manual_gc())
-            clock = stack.enter_context(closing(Clock()))
+        with closing(Clock()) as clock:
             if self._device.has_kernels and self._pace and self.plan.max_steps is None:
                 # Device time comes from the profile, so the device must be warm by then.
                 self._host.say("warming up")
                 yield from self._new_pacer(clock).warm_up()
                 self._pacer = None
             if self._profile or self._device.has_kernels:
-                yield from self._profiled_pass()
+                with manual_gc() as self._collect:
+                    yield from self._profiled_pass()
             if self._pace:
-                yield from self._timed_pass(self._pace, clock)
+                with manual_gc() as self._collect:
+                    yield from self._timed_pass(self._pace, clock)
 
     def _use(self, device: Device) -> None:
         self._device = device
@@ -132,38 +138,63 @@ class Recorder:
                 break
             for stepper in self._steppers:
                 yield from stepper.step()
-            self._note_compilation()
             frames, frames_before = dynamo.frames_compiled(), frames
             if number and frames == frames_before:
                 break
+        self.recording.precompiled = frames == frames_at_start
         self.recording.notes += dynamo.abandoned_frames(frames - frames_at_start)
 
     def _profiled_pass(self) -> Steps[None]:
         self._host.say("profiling")
+        recording = self.recording
+        profiler = Profiler(self.plan, self._device, self._host.rivals)
+        cycles = yield from self._run_profiler(profiler)
+        if self.plan.device is None and not any(map(self._device.was_used, cycles)):
+            self._use(Device())
+        recording.cycles = [self._label(trace) for trace in cycles]
+        if not cycles or not self._profile:
+            return
+        recording.precompiled &= dynamo.ran_compiled(cycles[-1])
+        if not recording.compiled_at and dynamo.ran_eagerly_past_limit(cycles[-1]):
+            raise Unmeasurable(
+                "a compiled function has reached torch.compile's recompile limit and runs "
+                "eagerly; call torch.compiler.reset() at the start of the test"
+            )
+        one_thread = recording.threads == 1 and not self._device.has_kernels
+        if one_thread and (share := profiler.other_threads_share) > _BUSY_THREADS:
+            recording.notes.append(
+                f"other threads used {share:.0%} of a core during the steps, and their work is "
+                "not counted"
+            )
+        plan = leak_check_plan(cycles[-1])
+        if plan and self._stepper.left >= plan.scheduled_steps + MIN_ROUNDS:
+            profiler = Profiler(plan, self._device, self._host.rivals)
+            for trace in (yield from self._run_profiler(profiler)):
+                recording.leak_check = self._label(trace)
 
+    def _run_profiler(self, profiler: Profiler) -> Steps[list[Trace]]:
         def between_steps() -> None:
             self._between_steps()
             if self.plan.cold_cache:
                 self._device.flush_cache()
 
-        self._profiler = Profiler(self.plan, self._device, self._host.rivals)
+        self._profiler = profiler
         try:
-            cycles = yield from self._profiler.run(self._stepper, between_steps)
+            return (yield from profiler.run(self._stepper, between_steps))
         finally:
             self._profiler = None
-        self._note_compilation()
-        if self.plan.device is None and not any(map(self._device.was_used, cycles)):
-            self._use(Device())
-        for trace in cycles:
-            trace.device, trace.device_model = self._device.type, self._device.model
-        self.recording.cycles = cycles
+            self._note_compilation()
+
+    def _label(self, trace: Trace) -> Trace:
+        trace.device, trace.device_model = self._device.type, self._device.model
+        return trace
 
     def _timed_pass(self, pace: Pace, clock: Clock) -> Steps[None]:
         self._host.say("timing")
         rivals = self._host.rivals
         starts = rivals.starts
-        with PausedCoverage():
-            yield from pace(self._new_pacer(clock))
+        yield TIMING_BEGINS
+        yield from pace(self._new_pacer(clock))
         self._note_compilation()
         if rivals.running or rivals.starts != starts:
             raise Unmeasurable(RIVAL_PROFILER)

@@ -7,6 +7,7 @@ import functools
 import gc
 import os
 import platform
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MIB = 1 << 20
+_FROZEN_BY_PYTHON_ITSELF = 2000
 
 
 @contextmanager
@@ -35,10 +37,15 @@ def manual_gc() -> Iterator[Callable[[], object]]:
         yield lambda: None
         return
     gc.disable()
+    # With all older objects frozen, a full collection is quick. Thawing would thaw the user's too.
+    may_freeze = gc.get_freeze_count() < _FROZEN_BY_PYTHON_ITSELF
     try:
-        # Everything made since the last collection is in the youngest generation.
-        yield functools.partial(gc.collect, 1)
+        if may_freeze:
+            gc.freeze()
+        yield gc.collect
     finally:
+        if may_freeze:
+            gc.unfreeze()
         gc.enable()
 
 
@@ -66,9 +73,8 @@ def steady_allocator() -> Iterator[None]:
 
 @functools.cache
 def _mallopt() -> Callable[[int, int], int] | None:
-    tuned_by_user = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
-        name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ
-    )
+    settings = " ".join([*os.environ, os.environ.get("GLIBC_TUNABLES", "")])
+    tuned_by_user = re.search(r"malloc[._](mmap|trim)_", settings, re.IGNORECASE)
     if tuned_by_user or platform.libc_ver()[0] != "glibc":
         return None
     return getattr(ctypes.CDLL(None), "mallopt", None)

@@ -30,6 +30,8 @@ class LazyResult(TypeError):
 class Stepper:
     #: Nothing has to happen between steps, so several can share one pair of clock readings.
     back_to_back = False
+    #: How many different items there are, if that is known.
+    size: int | None = None
 
     def __init__(self) -> None:
         self.done = 0
@@ -89,10 +91,14 @@ class LoopStepper(Stepper):
         self._iterator: Iterator[Any] = iter(items)
         self._setup = setup
         self._item: Any = None
+        self._previous: Any = None
+        with suppress(TypeError, NotImplementedError):
+            self.size = len(items)  # type: ignore[arg-type]
 
     def prepare(self) -> None:
         super().prepare()
-        self._item = self._fetch()
+        # Held, or rebinding the loop's variable would free it inside the next step.
+        self._previous, self._item = self._item, self._fetch()
         if self._setup is not None:
             _refuse_lazy(self._setup())
 

@@ -29,7 +29,6 @@ class Round(NamedTuple):
     delay_us: float
     probes_us: dict[str, float]
     batch: int
-    other_threads_us: float
     steps_done: int  # by its end, of any kind
 
 
@@ -51,8 +50,8 @@ class Timer:
         self._between_rounds = between_rounds
         self._probes = Probes(clock.wall_ns)
         self.batch = 1
-        self._wall_ns = self._cpu_ns = self._delay_ns = self._others_ns = 0
-        self._started = (0, 0, 0, 0)
+        self._wall_ns = self._cpu_ns = self._delay_ns = 0
+        self._started = (0, 0, 0)
         self.running = False
 
     @property
@@ -68,7 +67,7 @@ class Timer:
         if together and self.is_short and stepper.limit == math.inf:
             yield from stepper.step()
         batch = int(min(self.batch, max(stepper.left, 1)))
-        self._wall_ns = self._cpu_ns = self._delay_ns = self._others_ns = 0
+        self._wall_ns = self._cpu_ns = self._delay_ns = 0
         began_ns = self.clock.wall_ns()
         for count in [batch] if together else [1] * batch:
             stepper.prepare()
@@ -86,7 +85,6 @@ class Timer:
                 self._delay_ns / per_step,
                 probes_us,
                 batch,
-                max(self._others_ns, 0) / per_step,
                 stepper.done,
             )
         )
@@ -105,15 +103,14 @@ class Timer:
         self._device.synchronize()
         self.running = True
         # The wall clock is read innermost, so that it does not time the other readings.
-        self._started = (clock.process_ns(), clock.delay_ns(), clock.thread_ns(), clock.wall_ns())
+        self._started = (clock.delay_ns(), clock.thread_ns(), clock.wall_ns())
 
     def stop(self) -> None:
         clock = self.clock
         self._device.synchronize()
-        wall_ns = clock.wall_ns() - self._started[3]
-        cpu_ns = clock.thread_ns() - self._started[2]
-        delay_ns = clock.delay_ns() - self._started[1]
-        self._others_ns += clock.process_ns() - self._started[0] - cpu_ns
+        wall_ns = clock.wall_ns() - self._started[2]
+        cpu_ns = clock.thread_ns() - self._started[1]
+        delay_ns = clock.delay_ns() - self._started[0]
         self.running = False
         self._wall_ns += wall_ns
         self._cpu_ns += cpu_ns
@@ -136,7 +133,6 @@ def to_timing(rounds: Sequence[Round]) -> Timing:
     def digits(value: float) -> float:
         return float(f"{value:.5g}")
 
-    others_us = sum(one.other_threads_us for one in rounds)
     return Timing(
         wall_us=[digits(one.wall_us) for one in rounds],
         cpu_us=[digits(one.cpu_us) for one in rounds],
@@ -146,5 +142,4 @@ def to_timing(rounds: Sequence[Round]) -> Timing:
             for name in rounds[0].probes_us
         },
         batch=rounds[-1].batch,
-        other_threads_share=round(others_us / sum(one.wall_us for one in rounds), 2),
     )

@@ -6,29 +6,40 @@ import sys
 import tracemalloc
 from typing import Any
 
+from pytest_opprof.record.stepper import Steps
+
+__tracebackhide__ = True
+
+TIMING_BEGINS = object()
+
 
 def _is_coverage(tracer: object) -> bool:
     owner = getattr(tracer, "__self__", tracer)
     return type(owner).__module__.partition(".")[0] == "coverage"
 
 
-class PausedCoverage:
-    """Pauses coverage.py's trace function.
+def pausing_coverage(steps: Steps[None]) -> Steps[None]:
+    """Passes steps on, with coverage.py's trace function off from TIMING_BEGINS to the end.
 
-    Under `sys.monitoring` it needs no pause: each line reports once and then costs nothing.
+    Coverage keeps a stack of its own, so it must stop and resume at one depth. However the user's
+    loop ends, that holds only in the outermost generator. Under `sys.monitoring` coverage needs
+    no pause: each line reports once and then costs nothing.
     """
-
-    def __enter__(self) -> None:
-        tracer = sys.gettrace()
-        self._tracer: Any = tracer if _is_coverage(tracer) else None
-        if self._tracer is not None:
-            sys.settrace(None)
-
-    def __exit__(self, *exc_info: object) -> None:
-        if self._tracer is not None:
-            sys.settrace(self._tracer)
-            # Coverage saw __enter__ start and never end. Seeing this frame end evens its stack.
-            sys._getframe().f_trace = self._tracer
+    tracer: Any = None
+    try:
+        for item in steps:
+            if item is not TIMING_BEGINS:
+                yield item
+            elif _is_coverage(sys.gettrace()):
+                tracer = sys.gettrace()
+                sys.settrace(None)
+    finally:
+        try:
+            steps.close()
+        finally:
+            if tracer is not None:
+                sys.settrace(tracer)
+                sys._getframe().f_trace = tracer
 
 
 def find_tracer() -> str | None:

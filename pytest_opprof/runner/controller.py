@@ -127,10 +127,10 @@ class Controller:
         fresh = [entry for entry in outcome.entries if entry.store]
         # Where a measurement went wrong, the test may not have reached all the others.
         measured = [entry.record for entry in outcome.entries if entry.record and entry.result.work]
-        complete = len(measured) == len(outcome.entries)
+        prune = self._settings.prune and len(measured) == len(outcome.entries)
         with self._writing(Path(self._store.show(outcome.machine, outcome.test))):
             old = self._store.load(outcome.test).get(outcome.machine, Stored()).records
-            records = merge(old, [e.record for e in fresh if e.record], measured * complete)
+            records = merge(old, [e.record for e in fresh if e.record], measured * prune)
             if fresh or len(records) != len(old):
                 self._store.save(outcome.machine, outcome.test, records)
             for entry in fresh:

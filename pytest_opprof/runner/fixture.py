@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 import pytest
 
 from pytest_opprof.record.stepper import CallStepper, LoopStepper, Stepper, Steps
+from pytest_opprof.record.tracers import pausing_coverage
 from pytest_opprof.runner.arguments import is_positive
 from pytest_opprof.runner.failing import fail
 from pytest_opprof.runner.marker import Options, is_perf_test, options_for, plain_number
@@ -114,7 +115,7 @@ class Opprof:
         """Makes the body of a `for` loop the step. Without `items`, counts from 0."""
         options = self._options(name, setup, overrides)
         stepper = LoopStepper(itertools.count() if items is None else items, setup)
-        loop = self._run(name, options, stepper)
+        loop = pausing_coverage(self._run(name, options, stepper))
         if self._meter is not None:
             self._meter.close_later(loop)
         return loop
@@ -132,11 +133,6 @@ class Opprof:
             self._require_callable(setup, "setup=")
         if name is not None and not (isinstance(name, str) and name.isprintable() and name):
             self._refuse(f"name must be a line of text, not {name!r}")
-        if self._inside:
-            self._refuse(
-                "a measurement cannot start inside another. Use opprof.region() to label part of "
-                "a step, and finish or close one opprof.steps() loop before the next"
-            )
         if name in self._names:
             what = "an unnamed measurement" if name is None else f"a measurement named {name!r}"
             self._refuse(
@@ -148,7 +144,7 @@ class Opprof:
     def _complete(
         self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None = None
     ) -> Measurement:
-        for _ in self._run(name, options, stepper, reference):
+        for _ in pausing_coverage(self._run(name, options, stepper, reference)):
             pass
         if self._meter is None or not options.enabled:
             why = "run with --opprof, or read figures under `if opprof.enabled:`"
@@ -158,6 +154,11 @@ class Opprof:
     def _run(
         self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None = None
     ) -> Steps[None]:
+        if self._inside:
+            self._refuse(
+                "a measurement cannot start inside another. Use opprof.region() to label part of "
+                "a step, and finish or close one opprof.steps() loop before the next"
+            )
         self._inside = True
         try:
             if self._meter is not None and options.enabled:

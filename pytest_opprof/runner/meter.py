@@ -32,16 +32,26 @@ class Meter:
         self._host = host
         self._work_only = work_only
         self._recorder: Recorder | None = None
+        self._closed = False
         # Weak, so that a loop is closed the moment that the user breaks out of it.
         self._loops: weakref.WeakSet[Steps[None]] = weakref.WeakSet()
 
     def measure(
         self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
     ) -> Steps[None]:
+        if self._closed:
+            fail(f"{self._test}: the verdict is already given, so nothing can measure in teardown")
         self._check_profiler_options(options.plan)
         self.options[name] = options
         pace = None if self._work_only else Pacer.run
         recorder = Recorder(options.plan, stepper, self._host, pace=pace, reference=reference)
+        profiled = options.plan.active * options.plan.repeat
+        limits_work = any(not budget.endswith("_us") for budget in options.budgets)
+        if limits_work and (stepper.size or 0) > profiled:
+            recorder.recording.notes.append(
+                f"work was counted on {profiled} of {stepper.size} items; raise active= to hold "
+                "them all to the budget"
+            )
         yield from self._record(name, recorder)
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
@@ -61,6 +71,7 @@ class Meter:
 
     def close(self) -> None:
         """Stops any loop that the test left part-way."""
+        self._closed = True
         for loop in list(self._loops):
             loop.close()
 

@@ -66,9 +66,11 @@ def _count(take: Take, plan: Plan, recording: Recording) -> None:
         recording.cycles,
         has_kernels=recording.has_kernels,
         has_memory=bool(plan.profiler.get("profile_memory", True)),
+        leak_check=recording.leak_check,
     )
     work = take.record.work = counted.work
     work.steps, work.compiled_at = recording.steps, recording.compiled_at
+    work.precompiled = recording.precompiled
     work.counts["recompiles"] = Count(*[len(work.compiled_at)] * 3)
     if not plan.profiler.get("record_shapes", True):
         del work.counts["flops"]

@@ -88,9 +88,9 @@ def _explain_missing(current: Record, stored: Mapping[str, Stored], machine: str
 def merge(
     old: Sequence[Record], fresh: Sequence[Record], measured: Sequence[Record]
 ) -> list[Record]:
-    """A file's records after an update that `measured` some and replaces those in `fresh`.
+    """A file's records after an update that replaces those in `fresh`.
 
-    Records for other conditions stay. One whose name the test no longer measures goes.
+    The others stay, except that names missing from a complete list of the `measured` are pruned.
     """
     names = {record.name for record in measured}
     modes = {(record.conditions.device, record.conditions.work_only) for record in measured}

@@ -66,6 +66,7 @@ class Allocation(Struct, gc=False):
     size_bytes: int  # negative for a free
     lane: int
     on_device: bool = False
+    address: int = 0  # 0 is unknown
 
 
 class Trace(Struct):

@@ -18,7 +18,6 @@ class Timing(Struct, omit_defaults=True):
     probes_us: dict[str, list[Positive]] = {}  # fixed tasks, timed just before each round
     batch: int = 1
     device_us: list[Positive] = []  # device busy time of each profiled step
-    other_threads_share: float = 0.0  # CPU time of the process's other threads, over wall time
 
     def __post_init__(self) -> None:
         columns = (self.cpu_us, self.delay_us, *self.probes_us.values())
@@ -32,3 +31,14 @@ def steps_us(sample: Timing, metric: str) -> list[float]:
         return sample.device_us
     pairs = zip(sample.wall_us, sample.delay_us, strict=True)
     return [max(wall_us - delay_us, 1e-3) for wall_us, delay_us in pairs]
+
+
+def joined(first: Timing, second: Timing) -> Timing:
+    return Timing(
+        first.wall_us + second.wall_us,
+        first.cpu_us + second.cpu_us,
+        first.delay_us + second.delay_us,
+        {name: column + second.probes_us[name] for name, column in first.probes_us.items()},
+        second.batch,
+        first.device_us + second.device_us,
+    )

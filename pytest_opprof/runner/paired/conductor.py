@@ -13,10 +13,10 @@ from pytest_opprof.runner.replicas.process import Replica, ReplicaError
 from pytest_opprof.runner.replicas.protocol import Done, Finish, Reply, Request, Run, Turn, Waiting
 
 _FEWEST_TURNS = 6
-_TURNS = 24
-_MOST_TURNS = 120
-_LIMIT_US = 700_000  # of steps, on each side
-_PRECISE_ENOUGH = 0.005  # standard error of the median log ratio
+_TURNS = 20
+_MOST_TURNS = 60
+_LIMIT_US = 500_000  # of steps, on each side
+_PRECISE_ENOUGH = 0.007  # standard error of the median log ratio
 
 
 def run_pair(pool: Pool, runs: Mapping[Slot, Run], timeout_s: float) -> dict[Slot, Done]:

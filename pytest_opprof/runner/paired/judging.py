@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from pytest_opprof.judge.evidence import Evidence
 from pytest_opprof.judge.verdict import decide
 from pytest_opprof.runner.judging import THIS_SIDE, Case, add_sample
 from pytest_opprof.runner.paired.conductor import run_pair
@@ -13,8 +14,10 @@ from pytest_opprof.runner.replicas.pool import Pool
 from pytest_opprof.runner.replicas.process import ReplicaError
 from pytest_opprof.runner.replicas.protocol import Done, Run
 from pytest_opprof.runner.take import Take
+from pytest_opprof.trace.timing import joined
 
 OTHER_SIDE = "the other side"
+_EXTRA_LAPS = 3
 
 
 def compare_sides(
@@ -26,9 +29,7 @@ def compare_sides(
         if evidence.problem or evidence.fault:
             continue
         evidence.paired = True
-        number = 0
-        while not number or (evidence.baseline and decide(evidence, case.rules).wants_process):
-            number += 1
+        for number in _pairs_to_run(case):
             say(f"alternating with the other side, pair {number}")
             try:
                 _add_pair(case, cases, number, pool, timeout_s)
@@ -39,20 +40,36 @@ def compare_sides(
                     evidence.replica_problem = str(error)
 
 
+def _pairs_to_run(case: Case) -> Iterator[int]:
+    evidence, rules = case.evidence, case.rules
+    yield 1
+    while evidence.baseline and decide(evidence, rules).wants_process:
+        yield evidence.replicates + 1
+    # Each run of a test lays its tensors out anew, so going round again sharpens every pair.
+    for _ in range(_EXTRA_LAPS):
+        if decide(evidence, rules).result.verdict != "inconclusive":
+            return
+        for number in range(1, evidence.replicates + 1):
+            if evidence.replica_problem or not evidence.baseline:
+                return
+            yield number
+
+
 def _add_pair(case: Case, cases: Sequence[Case], number: int, pool: Pool, timeout_s: float) -> None:
     evidence = case.evidence
+    first = evidence.baseline is None
     timed = bool(evidence.record.samples)
     this, other = (THIS_SIDE, number), (OTHER_SIDE, number)
     # The first pair also counts the work; both sides do, so that they have done the same.
     known = [one.known(wanted=one is case) for one in cases]
-    ours = Run(evidence.test, known, profile=number == 1, in_turns=timed)
+    ours = Run(evidence.test, known, profile=first, in_turns=timed)
     theirs = replace(ours, known=[one.known_by_other(wanted=one is case) for one in cases])
     if timed:
         done = run_pair(pool, {this: ours, other: theirs}, timeout_s)
     else:
         done = {other: pool.ask(other, theirs, timeout_s)}
 
-    take = _other_take(case, done[other], first=number == 1)
+    take = _other_take(case, done[other], first=first)
     if take is None:
         return
     if evidence.baseline is None:
@@ -64,6 +81,22 @@ def _add_pair(case: Case, cases: Sequence[Case], number: int, pool: Pool, timeou
         add_sample(evidence, next(iter(done[this].takes), None))
         if evidence.replica_problem is None:
             evidence.baseline.samples += take.record.samples
+            if number < evidence.replicates:
+                _fold_last_into(number, evidence)
+
+
+def _fold_last_into(number: int, evidence: Evidence) -> None:
+    """A pair's second run is more of the same sample, not a new one."""
+    assert evidence.baseline is not None
+    # This side's lists begin with the parent's own sample.
+    for samples, index in (
+        (evidence.record.samples, number),
+        (evidence.references, number),
+        (evidence.baseline.samples, number - 1),
+    ):
+        if samples:
+            last = samples.pop()
+            samples[index] = joined(samples[index], last)
 
 
 def _other_take(case: Case, done: Done, *, first: bool) -> Take | None:

@@ -12,6 +12,11 @@ from pytest_opprof.runner.replicas.process import Launch
 from pytest_opprof.runner.replicas.protocol import Start
 from pytest_opprof.runner.settings import Settings
 
+# glibc's small-block caches keep a freed tensor from merging with its padding, so some processes
+# cycle through twice as much memory as others. This can be set only as a process starts, so it
+# suits a paired run alone, where both sides are replicas.
+_REUSE_FREED_BLOCKS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+
 
 def describe_launch(
     config: pytest.Config, settings: Settings, items: Iterable[pytest.Item]
@@ -29,4 +34,6 @@ def describe_launch(
     )
     # pytest-cov's variables would switch coverage on in the replica.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("COV_CORE_", "COVERAGE_PROC"))}
+    if settings.paired:
+        env.setdefault("GLIBC_TUNABLES", _REUSE_FREED_BLOCKS)
     return Launch(sys.executable, config.invocation_params.dir, env, start)

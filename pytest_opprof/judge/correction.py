@@ -1,0 +1,74 @@
+"""Corrects step times for the core's speed at the moment, as the probes read it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pytest_opprof.judge.scores import log_spread, real_score
+from pytest_opprof.judge.statistics import Score, median_score
+from pytest_opprof.trace.timing import Timing, steps_us
+
+# Below this the probes' own scatter is larger than what they would remove.
+_DEAD_ZONE = 0.08
+# Steps follow the probes loosely, so this much of any correction counts as error.
+_DOUBT = 0.2
+# A step whose time scatters less than this is paced by a clock, not by the core.
+_CLOCK_BOUND_SPREAD = 0.01
+# Probes drift up to 2.2 times apart by themselves; tracemalloc parts them 4.7 times.
+_DISAGREEMENT = 3.5
+
+
+def comparable_scores(
+    new: Sequence[Timing], old: Sequence[Timing], metric: str
+) -> tuple[list[Score], list[Score]]:
+    """Both sides' scores, at the speed that the core had for the baseline."""
+    reference = _reference(new, old)
+    if not reference or old[0].device_us or not _follows_probes(old, reference):
+        return [real_score(s, metric) for s in new], [real_score(s, metric) for s in old]
+    return [_corrected(s, reference) for s in new], [_corrected(s, reference) for s in old]
+
+
+def disagreement(new: Sequence[Timing], old: Sequence[Timing]) -> str | None:
+    """Why the probes show something other than a faster or slower core, if they do."""
+    reference = _reference(new, old)
+    ratios = {
+        name: float(np.median([np.median(s.probes_us[name]) for s in new])) / usual_us
+        for name, usual_us in reference.items()
+    }
+    if not ratios or max(ratios.values()) <= _DISAGREEMENT * min(ratios.values()):
+        return None
+    figures = ", ".join(f"{name} {ratio:.1f}x" for name, ratio in ratios.items())
+    return (
+        f"the speed probes disagree ({figures} the baseline's), so a tracer or another library "
+        "version is in play; remove it, or record again with --opprof-update"
+    )
+
+
+def _reference(new: Sequence[Timing], old: Sequence[Timing]) -> dict[str, float]:
+    names = [name for name in old[0].probes_us if all(name in s.probes_us for s in (*new, *old))]
+    return {name: float(np.median([np.median(s.probes_us[name]) for s in old])) for name in names}
+
+
+def _slowness(sample: Timing, reference: dict[str, float]) -> np.ndarray:
+    """For each round, the log of how much slower the core was than the reference."""
+    logs = [np.log(np.divide(sample.probes_us[name], us)) for name, us in reference.items()]
+    # The median, so that one probe upset by the step or by memory layout does not count.
+    return np.asarray(np.median(logs, axis=0))
+
+
+def _follows_probes(old: Sequence[Timing], reference: dict[str, float]) -> bool:
+    steps = log_spread(np.concatenate([steps_us(sample, "wall_us") for sample in old]))
+    probes = log_spread(np.exp(np.concatenate([_slowness(sample, reference) for sample in old])))
+    return steps > max(_CLOCK_BOUND_SPREAD, probes / 4)
+
+
+def _corrected(sample: Timing, reference: dict[str, float]) -> Score:
+    slowness = _slowness(sample, reference)
+    slowness[np.abs(slowness) < _DEAD_ZONE] = 0
+    net_us = np.array(steps_us(sample, "wall_us"))
+    cpu_us = np.clip(sample.cpu_us, 0, net_us)
+    score = median_score(np.log(net_us - cpu_us + cpu_us / np.exp(slowness)))
+    correction = score.value - float(np.median(np.log(net_us)))
+    return Score(score.value, score.error, _DOUBT * correction)
