@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 
 import pytest
 import scipy.stats
@@ -160,11 +161,9 @@ scores = st.lists(st.floats(-5, 15).map(Score), min_size=2, max_size=8)
 
 
 @given(scores, scores)
-def test_no_interval_is_narrower_than_students_error_allows(new, old):
-    estimate = difference(new, old, Noise(prior=0.02, weight=5, shared=0.0))
-    squares = sum(scipy.stats.tvar([s.value for s in g]) * (len(g) - 1) for g in (new, old))
-    students = math.sqrt(squares / (len(new) + len(old) - 2) * (1 / len(new) + 1 / len(old)))
-    assert estimate.error >= students - 1e-9
-    assert estimate.bounds() == pytest.approx(
-        scipy.stats.t.interval(0.9, estimate.freedom, estimate.value, estimate.error), abs=1e-6
-    )
+def test_no_interval_is_narrower_than_students(new, old):
+    low, high = difference(new, old, Noise(prior=0.02, weight=5, shared=0.0)).interval
+    freedom = len(new) + len(old) - 2
+    squares = sum(statistics.variance(s.value for s in g) * (len(g) - 1) for g in (new, old))
+    error = math.sqrt(squares / freedom * (1 / len(new) + 1 / len(old)))
+    assert high - low >= 2 * scipy.stats.t.ppf(0.95, freedom) * error - 1e-9

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 CONFIDENCE = 0.90  # two-sided, so each end on its own is a 95% bound
+_TAIL = (1 - CONFIDENCE) / 2
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,16 @@ class Estimate:
     value: float
     error: float
     freedom: float
+    students_reach: float = 0.0  # of the interval that assumes no prior
 
-    def bounds(self, tail: float = (1 - CONFIDENCE) / 2) -> tuple[float, float]:
-        reach = -float(stdtrit(self.freedom, tail)) * self.error
+    def bounds(self, tail: float) -> tuple[float, float]:
+        """Each is wrong with probability `tail`."""
+        reach = _reach(self.error, self.freedom, tail)
+        return self.value - reach, self.value + reach
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        reach = max(_reach(self.error, self.freedom, _TAIL), self.students_reach)
         return self.value - reach, self.value + reach
 
     @property
@@ -50,7 +58,7 @@ class Estimate:
 
     @property
     def ratio_interval(self) -> tuple[float, float]:
-        low, high = self.bounds()
+        low, high = self.interval
         return math.exp(low), math.exp(high)
 
 
@@ -85,4 +93,12 @@ def _estimate(value: float, groups: Sequence[Sequence[Score]], noise: Noise) -> 
     for group in groups:
         within = fmean(score.error**2 for score in group)
         variance += max(between, within) / len(group)
-    return Estimate(value, math.sqrt(variance), freedom)
+    students_reach = 0.0
+    if own_freedom >= 2:
+        error = math.sqrt(squares / own_freedom * sum(1 / len(group) for group in groups))
+        students_reach = _reach(error, own_freedom, _TAIL)
+    return Estimate(value, math.sqrt(variance), freedom, students_reach)
+
+
+def _reach(error: float, freedom: float, tail: float) -> float:
+    return -float(stdtrit(freedom, tail)) * error

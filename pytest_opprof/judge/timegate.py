@@ -19,7 +19,7 @@ BUSY_MACHINE = (
     "the steps waited for a core so often that their time may read too low; try a quieter machine"
 )
 _HOST_NOISE = Noise(prior=0.025, weight=5, shared=0.02, shared_part=0.1)
-PAIR_NOISE = Noise(prior=0.028, weight=5, shared=0.0)
+PAIR_NOISE = Noise(prior=0.025, weight=5, shared=0.0)
 _DEVICE_NOISE = Noise(prior=0.01, weight=4, shared=0.01)
 
 
@@ -92,7 +92,7 @@ def _judge(
     if evidence.replica_problem is None and processes >= min(3, rules.runs):
         surely_low, surely_high = proof.bounds(tail(rules, final=final))
         # Stop early only when the whole interval is past the tolerance.
-        low, high = (proof.value, proof.value) if final else proof.bounds()
+        low, high = (proof.value, proof.value) if final else proof.interval
         confirmed = f", {confirmation(processes)}"
         if surely_low > 0 and low > limit:
             return Finding("regressed", metric, confirmed), proof
@@ -101,7 +101,7 @@ def _judge(
     suspect = abs(overall.value) > limit
     # One pair shares one accident of memory layout, which no number of steps averages out.
     may_stop = not suspect and not (evidence.paired and processes < 2)
-    if overall.bounds()[1] <= limit and (final or may_stop):
+    if overall.interval[1] <= limit and (final or may_stop):
         return Finding("unchanged", metric, ""), overall
     why = evidence.replica_problem or (
         f"{plural(processes, 'process', 'processes')} cannot tell whether that is within "
