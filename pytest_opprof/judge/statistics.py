@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -14,6 +14,7 @@ from scipy.special import stdtrit
 
 CONFIDENCE = 0.90  # two-sided, so each end on its own is a 95% bound
 _TAIL = (1 - CONFIDENCE) / 2
+_EARLY_TAIL = 0.01
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Estimate:
     value: float
     error: float
     freedom: float
-    students_reach: float = 0.0  # of the interval that assumes no prior
+    least_reach: float = 0.0  # no interval is narrower
 
     def bounds(self, tail: float) -> tuple[float, float]:
         """Each is wrong with probability `tail`."""
@@ -49,8 +50,13 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        reach = max(_reach(self.error, self.freedom, _TAIL), self.students_reach)
+        reach = max(_reach(self.error, self.freedom, _TAIL), self.least_reach)
         return self.value - reach, self.value + reach
+
+    def stopped_early(self) -> Estimate:
+        """Stopping on a large estimate picks the overestimates, so its interval must be wider."""
+        reach = _reach(self.error, self.freedom, _EARLY_TAIL)
+        return replace(self, least_reach=max(reach, self.least_reach))
 
     @property
     def ratio(self) -> float:

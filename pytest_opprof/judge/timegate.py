@@ -94,10 +94,11 @@ def _judge(
         # Stop early only when the whole interval is past the tolerance.
         low, high = (proof.value, proof.value) if final else proof.interval
         confirmed = f", {confirmation(processes)}"
+        shown = proof if final else proof.stopped_early()
         if surely_low > 0 and low > limit:
-            return Finding("regressed", metric, confirmed), proof
+            return Finding("regressed", metric, confirmed), shown
         if surely_high < 0 and high < -limit:
-            return Finding("improved", metric, confirmed), proof
+            return Finding("improved", metric, confirmed), shown
     suspect = abs(overall.value) > limit
     # One pair shares one accident of memory layout, which no number of steps averages out.
     may_stop = not suspect and not (evidence.paired and processes < 2)
