@@ -1,7 +1,26 @@
 """Performance regression tests for PyTorch. These names are the whole public interface."""
 
-from pytest_opprof.analysis.flops import register_flops
-from pytest_opprof.runner.fixture import Opprof
-from pytest_opprof.runner.measurement import Measurement
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_opprof.analysis.flops import register_flops
+    from pytest_opprof.runner.fixture import Opprof
+    from pytest_opprof.runner.measurement import Measurement
 
 __all__ = ["Measurement", "Opprof", "register_flops"]
+
+_HOMES = {
+    "Measurement": "runner.measurement",
+    "Opprof": "runner.fixture",
+    "register_flops": "analysis.flops",
+}
+
+
+def __getattr__(name: str) -> object:
+    # On demand, so that the opprof command does not import pytest.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,10 +1,17 @@
+import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 from project import Project
+from trace_samples import save
+
+from pytest_opprof.analysis.summary import summarise
+from pytest_opprof.report.summary import to_json
+from pytest_opprof.trace.readers import read_trace
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
@@ -32,3 +39,21 @@ def project(pytester, monkeypatch, tmp_path_factory):
 
     monkeypatch.setattr(SysModulesSnapshot, "restore", forget_project_modules)
     return Project(pytester, monkeypatch)
+
+
+@pytest.fixture
+def summary(tmp_path):
+    """What `opprof summary --json` says of a file with this content."""
+
+    def summary(content, lanes=()):
+        path = content if isinstance(content, Path) else save(tmp_path / "trace", content)
+        return json.loads(to_json(summarise(read_trace(path, lanes))))
+
+    return summary
+
+
+@pytest.fixture
+def real_traces():
+    if not (folder := os.environ.get("OPPROF_TRACES")):
+        pytest.skip("set OPPROF_TRACES to a folder of recorded traces with a manifest.json")
+    return Path(folder)

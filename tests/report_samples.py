@@ -29,6 +29,7 @@ def device_trace(steps=2, stretch=1.0):
         ],
         device="cuda",
         device_model="Example GPU",
+        steps_apart=True,
     )
     matrices = Inputs([[64, 32], [32, 16]], ["float", "float"], [None, None])
     for step in range(steps):

@@ -1,20 +1,30 @@
-"""The accelerator path, against a stand-in."""
+"""The accelerator paths, against stand-ins."""
 
+import multiprocessing
 import shutil
+import sys
+import types
 from pathlib import Path
 
 import pytest
+import torch
+
+from pytest_opprof.record.devices import find_device
 
 
 @pytest.fixture
-def gpu(project):
-    shutil.copy(Path(__file__).with_name("fake_gpu.py"), project.path)
+def gpu(project, monkeypatch):
+    for name in ("fake_gpu", "fake_npu", "trace_samples"):
+        shutil.copy(Path(__file__).with_name(f"{name}.py"), project.path)
+        monkeypatch.delitem(sys.modules, name, raising=False)
     project.pytester.makeconftest("""
-        import fake_gpu, fake_time
+        import fake_gpu, fake_time, pytest
 
         def pytest_configure(config):
-            fake_time.pytest_configure(config)
-            fake_gpu.pytest_configure(config)
+            patch = pytest.MonkeyPatch()
+            config.add_cleanup(patch.undo)
+            fake_time.install(patch)
+            fake_gpu.install(patch)
     """)
     return project
 
@@ -71,3 +81,129 @@ def test_a_step_that_leaves_the_gpu_alone_is_a_cpu_step(gpu):
     """)
     found, named = gpu.check().results
     assert (found["device"], found["verdict"], named["verdict"]) == ("cpu", "new", "unmeasured")
+
+
+@pytest.mark.parametrize(
+    ("bad_profiles", "verdict", "profiles"), [(1, "new", 2), (9, "unmeasured", 3)]
+)
+def test_a_profile_that_lost_kernels_is_retried(gpu, bad_profiles, verdict, profiles):
+    """Field case."""
+    gpu.write(f"""
+        from fake_gpu import card, kernel
+
+        def test_step(opprof):
+            opprof(lambda: (kernel(300), kernel(500, lost=card.profiles < {bad_profiles})))
+            assert card.profiles == {profiles}
+    """)
+    run = gpu.check()
+    assert (run.ret, run.only["verdict"]) == (0, verdict)
+    assert run.only["time_us"] == (800 if verdict == "new" else None)
+
+
+@pytest.mark.parametrize("device", ["xpu", "mtia", "hpu", "privateuseone", "npu", "mps"])
+def test_other_devices_are_found_and_gated(gpu, device):
+    gpu.write(STEP)
+    result = gpu.update(FAKE_DEVICE=device).only
+    time_us = pytest.approx(900, rel=0.01) if device == "mps" else 800
+    assert (result["device"], result["time_us"], result["peak_bytes"]) == (device, time_us, None)
+    assert gpu.check(FAKE_DEVICE=device, SLOW=2).only["verdict"] == "regressed"
+
+
+@pytest.mark.parametrize(
+    ("device", "path", "kernels", "time_us"),
+    [
+        ("cuda", "cuda/h100_bert_small.json.gz", 60, 307.197),
+        ("cuda", "rocm/mi300_bert_small.json.gz", 60, 388.344),
+        ("npu", "ascend/level1_rank0_ascend_pt", 187, 8873.757),
+    ],
+)
+def test_replayed_recordings(gpu, real_traces, device, path, kernels, time_us):
+    gpu.write(f"""
+        from fake_gpu import kernel, recorded_kernels_us
+
+        def test_step(opprof):
+            times_us = recorded_kernels_us({str(real_traces / path)!r})
+            opprof(lambda: [kernel(time_us) for time_us in times_us])
+    """)
+    result = gpu.check(FAKE_DEVICE=device).only
+    assert (result["kernel_count"], result["time_us"]) == (
+        kernels,
+        pytest.approx(time_us, rel=1e-4),
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("no file", "wrote no file"), ("no bracket", "truncated"), ("no kernels", "no kernel ran")],
+)
+def test_what_torch_npu_swallows_is_unmeasured(gpu, fault, reason):
+    gpu.write(STEP + "    test_step = pytest.mark.perf(device='npu')(test_step)")
+    result = gpu.update(FAKE_DEVICE="npu", FAULT=fault).only
+    assert (result["verdict"], gpu.baselines()) == ("unmeasured", {})
+    assert reason in result["reason"]
+
+
+def test_torch_npu_gets_its_options_and_leaves_nothing_behind(gpu):
+    gpu.write("""
+        import fake_npu
+        from fake_gpu import kernel
+
+        def test_step(opprof):
+            handled = []
+            options = {"experimental_config": "level 1", "on_trace_ready": handled.append}
+            opprof.measure(lambda: kernel(300), profiler=options)
+            assert fake_npu.seen_options == ["level 1"]
+            assert [type(one) for one in handled] == [fake_npu.profile]
+    """)
+    before = multiprocessing.get_start_method(allow_none=True)
+    assert gpu.check(FAKE_DEVICE="npu").ret == 0
+    assert multiprocessing.get_start_method(allow_none=True) == before
+    assert not list(gpu.path.glob("*_ascend_pt"))
+
+
+def test_flushing_the_cache_is_in_neither_time(gpu):
+    gpu.write("""
+        from fake_gpu import card, kernel
+
+        def test_step(opprof):
+            opprof.measure(lambda: kernel(300), cold_cache=True)
+            assert card.flushes > 30
+    """)
+    run = gpu.check()
+    assert (run.ret, run.only["time_us"], run.only["kernel_count"]) == (0, 300, 1)
+    assert run.only["wall_us"] == pytest.approx(300, rel=0.01)
+
+
+@pytest.mark.parametrize(("later_mhz", "noted"), [(1200, True), (1980, False)])
+def test_throttling_is_noted(gpu, later_mhz, noted):
+    gpu.write(f"""
+        from fake_gpu import card, kernel
+
+        def test_step(opprof):
+            for count in opprof.steps():
+                kernel(2000)
+                card.mhz = {later_mhz} if count > 9 else 1900
+    """)
+    assert ("clock fell from 1900 to 1200 MHz" in gpu.check().text) == noted
+
+
+@pytest.mark.parametrize(
+    ("device", "variable", "uuids", "expected"),
+    [
+        ("cuda", "CUDA_VISIBLE_DEVICES", ["c3", "c1"], "cuda-c1"),
+        ("cuda", "CUDA_VISIBLE_DEVICES", ["0000-00", "0000-00"], "cuda-5"),
+        ("npu", "ASCEND_RT_VISIBLE_DEVICES", ["", ""], "npu-5"),
+    ],
+)
+def test_the_lock_is_named_after_the_physical_device(
+    monkeypatch, device, variable, uuids, expected
+):
+    module = types.SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: 2,
+        synchronize=lambda device=None: None,
+        get_device_properties=lambda index: types.SimpleNamespace(uuid=uuids[index]),
+    )
+    monkeypatch.setattr(torch, device, module, raising=False)
+    monkeypatch.setenv(variable, "3, 5")
+    assert find_device(f"{device}:1").lock_name == expected

@@ -18,6 +18,7 @@ MAY_IMPORT = {
     "report": {"judge", "analysis", "trace"},
     "runner": LAYERS | {"pytest", "_pytest", "xdist"},
     "plugin.py": {"runner", "pytest"},
+    "cli.py": {"report", "judge", "analysis", "trace"},
     "__init__.py": {"runner", "analysis"},
 }
 GUARDED = LAYERS | {"torch", "torch_npu", "pytest", "_pytest", "xdist", "plugin", "cli"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from pytest_opprof.trace.model import Event
 
@@ -23,6 +23,11 @@ def union(events: Iterable[Event]) -> list[Interval]:
 
 def length_ns(intervals: Iterable[Interval]) -> int:
     return sum(end_ns - start_ns for start_ns, end_ns in intervals)
+
+
+def span_ns(events: Collection[Event]) -> int:
+    """From the first start to the last end."""
+    return max(e.end_ns for e in events) - min(e.start_ns for e in events) if events else 0
 
 
 class Finder:

@@ -2,39 +2,22 @@
 
 from __future__ import annotations
 
-import re
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
-from statistics import median
+from collections.abc import Iterator
+from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from pytest_opprof.analysis.calls import BACKWARD, is_bookkeeping, is_compiled, stable_name
 from pytest_opprof.analysis.flops import count_flops
 from pytest_opprof.analysis.intervals import length_ns, union
+from pytest_opprof.analysis.memory import Ledger, live_at_peak, still_live
+from pytest_opprof.analysis.rows import group
 from pytest_opprof.analysis.steps import Step
 from pytest_opprof.analysis.tree import Node, nest
 from pytest_opprof.analysis.work import Row
 from pytest_opprof.trace import labels
 from pytest_opprof.trace.model import Event, Kind
-
-_BACKWARD = "autograd::engine::evaluate_function: "
-_COMPILED = (labels.COMPILED_REGION, "CompiledFunction", "## Call CompiledFxGraph")
-_BOOKKEEPING = ("TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper")
-_MOST_ROWS = 200
-
-
-def stable_name(name: str) -> str:
-    """The name without the counters and hashes that differ between compilations."""
-    if name.startswith(labels.COMPILED_REGION):
-        return labels.COMPILED_REGION
-    if name.startswith("## Call CompiledFxGraph"):
-        return "CompiledFxGraph"
-    if re.match(r"(graph_\d+_)?(triton|cpp)_", name):
-        return re.sub(r"^graph_\d+_|_\d+(_\w{8,})?$", "", name)
-    return name.removeprefix(_BACKWARD)
 
 
 class Tables(Struct):
@@ -55,39 +38,43 @@ def tabulate(step: Step, *, on_device: bool) -> Tables:
         costs.row(node)
         for root in roots
         for node in root.walk()
-        if node.event.kind is Kind.REGION and not node.event.name.startswith(_COMPILED)
+        if node.event.kind is Kind.REGION and not is_compiled(node.event)
     ]
     kernels = [Row(stable_name(event.name), 1, event.dur_ns / 1000) for event in step.device]
     return Tables(
-        ops=_group(calls),
-        kernels=_group(kernels),
-        regions=_group(regions),
+        ops=group(calls),
+        kernels=group(kernels),
+        regions=group(regions),
         calls=len(calls),
         flops=sum(one.total for one in flops),
         uncounted={name for one in flops for name in one.uncounted},
     )
 
 
+def is_sync(event: Event, *, on_device: bool) -> bool:
+    if on_device:
+        return event.kind is Kind.LAUNCH and "Synchronize" in event.name
+    return event.name == "aten::_local_scalar_dense"
+
+
 def _user_calls(node: Node, costs: _Costs) -> Iterator[Row]:
     """The outermost operators. Regions and compiled code are looked into, not counted whole."""
     event = node.event
-    if event.kind is Kind.LAUNCH or event.name.startswith(_BOOKKEEPING):
+    if is_bookkeeping(event):
         return
-    compiled = event.name.removeprefix(_BACKWARD).startswith(_COMPILED)
-    if event.kind is Kind.OP and not compiled:
+    if event.kind is Kind.OP and not is_compiled(event):
         yield costs.row(node)
         return
     inner = [row for child in node.children for row in _user_calls(child, costs)]
     yield from inner
-    if event.name.startswith((labels.COMPILED_REGION, _BACKWARD)):
+    if event.name.startswith((labels.COMPILED_REGION, BACKWARD)):
         # What is left is the generated code's own.
         whole = costs.row(node)
-        yield Row(
-            whole.name,
-            1,
-            max(0.0, whole.time_us - sum(row.time_us for row in inner)),
-            allocated_bytes=whole.allocated_bytes - sum(row.allocated_bytes for row in inner),
-        )
+        own: dict[str, Any] = {
+            field: max(0, getattr(whole, field) - sum(getattr(row, field) for row in inner))
+            for field in ("time_us", "allocated_bytes", "peak_bytes", "kept_bytes")
+        }
+        yield Row(whole.name, 1, **own)
 
 
 class _Costs:
@@ -95,83 +82,48 @@ class _Costs:
         self._on_device = on_device
         self._started: dict[int, list[Event]] = defaultdict(list)
         for event in step.device:
-            self._started[event.correlation].append(event)
-        made = [one for one in step.allocations if one.size_bytes > 0]
-        self._times_ns = [one.at_ns for one in made]
-        self._totals_bytes = [0, *accumulate(one.size_bytes for one in made)]
+            if event.correlation:
+                self._started[event.correlation].append(event)
+        self._allocated = Ledger(step.allocations)
+        self._at_peak = Ledger(live_at_peak(step.allocations))
+        self._kept = Ledger(still_live(step.allocations))
 
     def row(self, node: Node) -> Row:
-        event = node.event
+        event, inner = node.event, [one.event for one in node.walk()]
         time_ns = event.dur_ns
         if self._on_device:
-            launches = (inner.event.correlation for inner in node.walk())
-            time_ns = length_ns(union(e for key in launches for e in self._started.get(key, ())))
-        allocated_bytes = (
-            self._totals_bytes[bisect_right(self._times_ns, event.end_ns)]
-            - self._totals_bytes[bisect_left(self._times_ns, event.start_ns)]
-        )
+            started = (e for one in inner for e in self._started.get(one.correlation, ()))
+            time_ns = length_ns(union(started))
         shape, dtype = _first_tensor(node)
-        flops = count_flops(node).total
-        return Row(stable_name(event.name), 1, time_ns / 1000, flops, allocated_bytes, shape, dtype)
+        site = event.args or {}
+        return Row(
+            stable_name(event.name),
+            1,
+            time_ns / 1000,
+            flops=count_flops(node).total,
+            allocated_bytes=self._allocated.during(event),
+            peak_bytes=self._at_peak.during(event),
+            kept_bytes=self._kept.during(event),
+            syncs=sum(is_sync(one, on_device=self._on_device) for one in inner),
+            # torch numbers an operator only in grad mode.
+            grad=event.sequence >= 0 and not event.name.startswith(BACKWARD),
+            shape=shape,
+            dtype=dtype,
+            module=site.get("module", ""),
+            source=site.get("source", ""),
+            code=site.get("code", ""),
+        )
 
 
 def _first_tensor(node: Node) -> tuple[str, str]:
-    if node.event.name.startswith(_BACKWARD) and node.children:
+    if node.event.name.startswith(BACKWARD) and node.children:
         node = node.children[0]
     if inputs := node.event.inputs:
-        for shape, dtype in zip(inputs.shapes, inputs.dtypes, strict=False):
+        # These take a bias first, whose shape says little.
+        skip = node.event.name in ("aten::addmm", "aten::baddbmm", "aten::addmv")
+        for shape, dtype in zip(inputs.shapes[skip:], inputs.dtypes[skip:], strict=False):
             if dtype == "TensorList" and shape:
                 return str(shape[0]), ""
             if dtype and not dtype.startswith(("Scalar", "TensorList", "GenericList")):
                 return str(shape), dtype.removeprefix("c10::").lower()
     return "", ""
-
-
-def _key(row: Row) -> tuple[str, ...]:
-    return row.name, row.dtype, row.module, row.source
-
-
-def _group(calls: Iterable[Row]) -> list[Row]:
-    groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
-    for call in calls:
-        groups[_key(call)].append(call)
-    return [_total(rows) for rows in groups.values()]
-
-
-def _total(rows: list[Row]) -> Row:
-    return replace(
-        max(rows, key=lambda row: (row.flops, row.allocated_bytes)),
-        calls=sum(row.calls for row in rows),
-        time_us=sum(row.time_us for row in rows),
-        flops=sum(row.flops for row in rows),
-        allocated_bytes=sum(row.allocated_bytes for row in rows),
-    )
-
-
-def per_step(tables: list[list[Row]]) -> list[Row]:
-    """One table from those of several steps, longest first: mean counts, median times."""
-    steps = len(tables)
-    groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
-    for table in tables:
-        for row in table:
-            groups[_key(row)].append(row)
-    merged = []
-    for rows in groups.values():
-        total = _total(rows)
-        time_us = median(row.time_us for row in rows) * len(rows) / steps
-        merged.append(
-            replace(
-                total,
-                calls=round(total.calls / steps, 2),
-                time_us=round(time_us, 1),
-                flops=total.flops // steps,
-                allocated_bytes=total.allocated_bytes // steps,
-            )
-        )
-    merged.sort(key=lambda row: -row.time_us)
-    if len(merged) > _MOST_ROWS:  # keeps a baseline small
-        rest = _total(merged[_MOST_ROWS:])
-        merged[_MOST_ROWS:] = [
-            Row("(others)", rest.calls, round(rest.time_us, 1), rest.flops, rest.allocated_bytes)
-        ]
-    return merged

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from pytest_opprof.analysis.intervals import Finder, length_ns, union
+from pytest_opprof.analysis.intervals import Finder, length_ns, span_ns, union
 from pytest_opprof.trace import labels
-from pytest_opprof.trace.model import DEVICE_WORK, Allocation, Event, Kind, Trace, starts_kernel
+from pytest_opprof.trace.launches import count_lost
+from pytest_opprof.trace.model import DEVICE_WORK, Allocation, Event, Kind, Trace
+
+_HOST = (Kind.OP, Kind.REGION, Kind.LAUNCH)
 
 
 class Step(Struct):
@@ -23,9 +26,22 @@ class Step(Struct):
 
     @property
     def lost_kernels(self) -> int:
-        """Launches that no device row answers. Lost kernels would read as a speed-up."""
-        answered = {event.correlation for event in self.device}
-        return sum(starts_kernel(e) and e.correlation not in answered for e in self.host)
+        return count_lost(self.host, self.device)
+
+
+def whole_as_step(trace: Trace) -> Step:
+    """For a trace that marks no steps."""
+    on_device = trace.device != "cpu"
+    device = [event for event in trace.events if event.kind in DEVICE_WORK]
+    timed = device or trace.events
+    start_ns = min(event.start_ns for event in timed)
+    blocks = (one for one in trace.allocations if one.on_device == on_device)
+    return Step(
+        Event("the whole trace", Kind.STEP, 0, start_ns, span_ns(timed)),
+        [event for event in trace.events if event.kind in _HOST],
+        device,
+        sorted(blocks, key=lambda one: one.at_ns),
+    )
 
 
 def split_steps(trace: Trace) -> list[Step]:
@@ -41,9 +57,9 @@ def split_steps(trace: Trace) -> list[Step]:
         index = in_step.index(at_ns)
         return None if index is None or in_pause.index(at_ns) is not None else steps[index]
 
-    launched_in: dict[int, Step] = {}
+    launched_in = {step.range.correlation: step for step in steps if step.range.correlation}
     for event in trace.events:
-        if event.kind in (Kind.OP, Kind.REGION, Kind.LAUNCH) and (step := step_at(event.start_ns)):
+        if event.kind in _HOST and (step := step_at(event.start_ns)):
             step.host.append(event)
             if event.correlation:
                 launched_in[event.correlation] = step

@@ -41,4 +41,9 @@ def format_metric(metric: str, value: float) -> str:
 
 
 def plural(count: float, noun: str, nouns: str = "") -> str:
-    return f"{count:g} {noun if count == 1 else nouns or noun + 's'}"
+    return f"{count:.10g} {noun if count == 1 else nouns or noun + 's'}"
+
+
+def printable(text: str) -> str:
+    """One line, with control characters spelt out, so that a name cannot steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

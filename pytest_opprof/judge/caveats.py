@@ -6,6 +6,7 @@ from statistics import fmean, median
 
 from pytest_opprof.analysis.units import format_us
 from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.judge.scores import ASSUMED_SPREAD, FEWEST_STEPS
 from pytest_opprof.judge.workgate import WORDS, show_count
 from pytest_opprof.trace.timing import steps_us
 
@@ -20,13 +21,21 @@ def find_caveats(evidence: Evidence, rules: Rules) -> list[str]:
         for name, count in record.work.counts.items()
         if count.low != count.high
     ]:
-        notes.append(f"steps differ: {'; '.join(varying)}. If they should not, use setup=")
+        advice = "" if evidence.from_files else ". If they should not, use setup="
+        notes.append(f"steps differ: {'; '.join(varying)}" + advice)
     if record.work.uncounted and "budget_flops" in rules.budgets:
         notes.append(f"FLOPs leave out {', '.join(record.work.uncounted)}")
     if not record.samples:
         if skipped := [n for n in rules.budgets if n.endswith("_us") or n == "at_least"]:
             notes.append(f"not checked without timing: {', '.join(skipped)}")
         return notes
+    sides = [record.samples, evidence.baseline.samples if evidence.baseline else []]
+    fewest = min(len(steps_us(sample, "time_us")) for side in sides for sample in side)
+    if evidence.baseline and fewest < FEWEST_STEPS and evidence.replicates < FEWEST_STEPS:
+        notes.append(
+            f"too few steps for statistics: with {fewest}, the interval assumes that steps vary "
+            f"by {ASSUMED_SPREAD:.0%}. Record {FEWEST_STEPS} or more"
+        )
     steps = [steps_us(sample, "wall_us") for sample in record.samples]
     mean_us, median_us = median(map(fmean, steps)), median(map(median, steps))
     if mean_us > _UNEVEN * median_us:

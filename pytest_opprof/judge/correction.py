@@ -8,12 +8,14 @@ import numpy as np
 
 from pytest_opprof.judge.scores import log_spread, real_score
 from pytest_opprof.judge.statistics import Score, median_score
-from pytest_opprof.trace.timing import Timing, steps_us
+from pytest_opprof.trace.timing import Timing, probe_us, steps_us
 
 # Below this the probes' own scatter is larger than what they would remove.
 _DEAD_ZONE = 0.08
 # Steps follow the probes loosely, so this much of any correction counts as error.
-_DOUBT = 0.2
+_DOUBT = 0.35
+# Samples whose probes are this close met the core in one state.
+_ALIKE = 1.15
 # A step whose time scatters less than this is paced by a clock, not by the core.
 _CLOCK_BOUND_SPREAD = 0.01
 # Probes drift up to 2.2 times apart by themselves; tracemalloc parts them 4.7 times.
@@ -21,9 +23,11 @@ _DISAGREEMENT = 3.5
 
 
 def comparable_scores(
-    new: Sequence[Timing], old: Sequence[Timing], metric: str
+    new: Sequence[Timing], old: Sequence[Timing], metric: str, *, fewest: int
 ) -> tuple[list[Score], list[Score]]:
-    """Both sides' scores, at the speed that the core had for the baseline."""
+    """Both sides' scores at one speed of the core, from at least `fewest` of the new samples."""
+    if not old[0].device_us:
+        new, old = _in_one_state(new, old, min(fewest, len(new)))
     reference = _reference(new, old)
     if not reference or old[0].device_us or not _follows_probes(old, reference):
         return [real_score(s, metric) for s in new], [real_score(s, metric) for s in old]
@@ -44,6 +48,23 @@ def disagreement(new: Sequence[Timing], old: Sequence[Timing]) -> str | None:
         f"the speed probes disagree ({figures} the baseline's), so a tracer or another library "
         "version is in play; remove it, or record again with --opprof-update"
     )
+
+
+def _in_one_state(
+    new: Sequence[Timing], old: Sequence[Timing], fewest: int
+) -> tuple[Sequence[Timing], Sequence[Timing]]:
+    """The samples of the fastest state that both sides met often enough, or else all."""
+    new_us, old_us = ([probe_us(sample) or 1.0 for sample in side] for side in (new, old))
+
+    def near(samples: Sequence[Timing], readings_us: list[float], low_us: float) -> list[Timing]:
+        pairs = zip(samples, readings_us, strict=True)
+        return [sample for sample, us in pairs if low_us <= us <= _ALIKE * low_us]
+
+    for low_us in sorted(new_us + old_us):
+        ours, theirs = near(new, new_us, low_us), near(old, old_us, low_us)
+        if len(ours) >= fewest and len(theirs) >= min(2, len(old)):
+            return ours, theirs
+    return new, old
 
 
 def _reference(new: Sequence[Timing], old: Sequence[Timing]) -> dict[str, float]:

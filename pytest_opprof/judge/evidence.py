@@ -36,6 +36,7 @@ class Evidence(Struct, kw_only=True):
     baseline: Record | None = None
     # The baseline's samples are then the other side's, taken in turns with record.samples[1:].
     paired: bool = False
+    from_files: bool = False  # traces that another tool recorded
     missing: str | None = None  # why there is no baseline, or none for time
     problem: str | None = None  # why there is no honest figure
     fault: str | None = None  # bad input, such as a damaged baseline: always fails

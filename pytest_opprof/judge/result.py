@@ -24,6 +24,7 @@ class Result(Struct, kw_only=True):
     fails: bool = False
     metric: str | None = None  # what decided: "time_us", "wall_us", "speedup" or a count's name
     reason: str = ""  # one sentence with the figures, without the verdict's word
+    causes: list[str] = []  # what kind of change it is, a sentence each
     notes: list[str] = []  # further sentences: changed counts, caveats, what to try
     processes: int = 0
     budgets: dict[str, float] = {}  # by marker argument, such as {"budget_us": 800}

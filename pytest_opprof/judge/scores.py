@@ -9,6 +9,9 @@ import numpy as np
 from pytest_opprof.judge.statistics import Score, median_score
 from pytest_opprof.trace.timing import Timing, steps_us
 
+# Fewer steps than this, as in many a trace file, show nothing of their own spread.
+FEWEST_STEPS = 3
+ASSUMED_SPREAD = 0.03
 _CONTENDED_SHARE = 0.1
 
 
@@ -17,14 +20,21 @@ def median_us(samples: Sequence[Timing], metric: str) -> float:
 
 
 def real_score(sample: Timing, metric: str) -> Score:
-    return median_score(np.log(steps_us(sample, metric)))
+    return _score(np.log(steps_us(sample, metric)))
 
 
 def ratio_score(sample: Timing, other: Timing, metric: str) -> Score:
     """The log ratio of two samples whose rounds were taken in turns."""
     ours, theirs = np.log(steps_us(sample, metric)), np.log(steps_us(other, metric))
     count = min(len(ours), len(theirs))
-    return median_score(ours[:count] - theirs[:count])
+    return _score(ours[:count] - theirs[:count])
+
+
+def _score(logs: np.ndarray) -> Score:
+    score = median_score(logs)
+    if len(logs) >= FEWEST_STEPS:
+        return score
+    return Score(score.value, max(score.error, ASSUMED_SPREAD))
 
 
 def log_spread(values: Sequence[float] | np.ndarray) -> float:

@@ -53,9 +53,8 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
         overall, proof = mean_of(scores, PAIR_NOISE), mean_of(scores[1:] or scores, PAIR_NOISE)
     else:
         noise = _DEVICE_NOISE if metric == "time_us" and samples[0].device_us else _HOST_NOISE
-        scores, old_scores = comparable_scores(samples, old, metric)
-        overall = difference(scores, old_scores, noise)
-        proof = difference(scores[1:] or scores, old_scores, noise)
+        overall = difference(*comparable_scores(samples, old, metric, fewest=1), noise)
+        proof = difference(*comparable_scores(samples[1:] or samples, old, metric, fewest=2), noise)
     default = PAIRED_TOLERANCE if evidence.paired else STORED_TOLERANCE
     tolerance = rules.tolerances.get(metric, default)
     finding, estimate = _judge(evidence, rules, metric, tolerance, overall, proof)
@@ -104,6 +103,9 @@ def _judge(
     may_stop = not suspect and not (evidence.paired and processes < 2)
     if overall.interval[1] <= limit and (final or may_stop):
         return Finding("unchanged", metric, ""), overall
+    if evidence.from_files:
+        why = f"these traces cannot tell whether that is within {tolerance:.0%}; record more steps"
+        return Finding("inconclusive", metric, f"; {why}", open=not final, suspect=suspect), overall
     why = evidence.replica_problem or (
         f"{plural(processes, 'process', 'processes')} cannot tell whether that is within "
         f"{tolerance:.0%}. Try a quieter machine, a higher --opprof-runs or "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytest_opprof.analysis.culprits import find_culprits
+from pytest_opprof.analysis.causes import diagnose
 from pytest_opprof.analysis.units import format_us
 from pytest_opprof.judge.budgets import check_budgets, describe_speedup, estimate_speedup
 from pytest_opprof.judge.caveats import find_caveats
@@ -17,6 +17,10 @@ from pytest_opprof.judge.workgate import TRADED_FOR_TIME, compare_work, describe
 from pytest_opprof.trace.timing import steps_us
 
 _MOST_CULPRITS = 10
+_MOST_TELLING: tuple[str | None, ...] = (
+    *("recompiles", "graph_breaks", "syncs", "retained_bytes", "flops", "allocated_bytes"),
+    *("peak_bytes", "kernel_count", "time_us", "wall_us"),
+)
 
 
 @dataclass(frozen=True)
@@ -175,7 +179,17 @@ def _explain(
         notes += describe_work(baseline.work, record.work, but=but)
         if changes := record.environment.differences(baseline.environment, hardware=False):
             notes.append(f"since the baseline: {'; '.join(changes)}")
-        slower = any(finding.verdict == "regressed" for finding in about_time)
-        culprits = find_culprits(baseline.work.ops, record.work.ops, slower=slower)
-        result.culprits = culprits[:_MOST_CULPRITS]
+        regressed = [finding.metric for finding in findings if finding.verdict == "regressed"]
+        # Counted work is exact, so it says more about the cause than time does.
+        metric = min(regressed, key=_MOST_TELLING.index, default=None)
+        slower_by_us = max(
+            (
+                one.baseline_us * (one.estimate.ratio - 1)
+                for one in times
+                if one.finding.verdict == "regressed"
+            ),
+            default=0.0,
+        )
+        diagnosis = diagnose(baseline.work, record.work, metric, slower_by_us)
+        result.causes, result.culprits = diagnosis.causes, diagnosis.culprits[:_MOST_CULPRITS]
     result.notes = notes + result.notes + find_caveats(evidence, rules)

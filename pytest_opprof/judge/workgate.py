@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from msgspec.structs import replace
 
 from pytest_opprof.analysis.units import format_change, format_metric
@@ -60,15 +62,17 @@ def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:
     if differing := set(old.uncounted) ^ set(new.uncounted):
         names = ", ".join(sorted(differing))
         notes.append(f"FLOPs not compared: only one side has the uncounted {names}")
-    notes += [f"graph break: {text}" for text in new.break_reasons if text not in old.break_reasons]
     if lost := [WORDS[name] for name in COUNTS if name in old.counts and name not in new.counts]:
         notes.append(f"not counted this time, so not compared: {', '.join(lost)}")
     return notes
 
 
 def same_work(old: Work, new: Work) -> bool:
-    def calls(work: Work) -> list[tuple[str, str, float]]:
-        return sorted((row.name, row.dtype, row.calls) for row in work.ops)
+    def calls(work: Work) -> Counter[tuple[str, str]]:
+        found: Counter[tuple[str, str]] = Counter()
+        for row in work.ops:
+            found[row.name, row.dtype] += round(100 * row.calls)
+        return found
 
     return (old.counts, old.uncounted, calls(old)) == (new.counts, new.uncounted, calls(new))
 

@@ -1,11 +1,14 @@
-"""What torch.compile did, from Dynamo's private records. Never imports Dynamo itself."""
+"""What torch.compile did, from Dynamo's private records."""
 
 from __future__ import annotations
 
 import re
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from pytest_opprof.trace import labels
 from pytest_opprof.trace.model import Trace
@@ -30,6 +33,23 @@ def abandoned_frames(count: int) -> list[str]:
         for frame in recent
         if frame.fail_reason and frame.co_filename
     ]
+
+
+def recompile_reasons(count: int) -> list[str]:
+    """The guards whose failure caused the last `count` compilations, where torch says."""
+    reasons = []
+    for frame in _utils().get_compilation_metrics()[-count:]:
+        why = (
+            (getattr(frame, "recompile_reason", None) or "").partition("\n")[0].partition("  #")[0]
+        )
+        place = f"{frame.co_name} ({Path(frame.co_filename or '').name}:{frame.co_firstlineno})"
+        reasons.append(f"{place}: {re.sub(r'^[0-9/]+: ', '', why)[:200]}" if why else place)
+    return reasons
+
+
+def eager_for_now() -> AbstractContextManager[object]:
+    """A compiled function that is called under a dispatch mode would stay eager for good."""
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
 
 
 def ran_compiled(trace: Trace) -> bool:

@@ -6,18 +6,20 @@ JSON. They are undocumented, so this is the only file that touches them.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from pytest_opprof.trace.categories import kind_of
 from pytest_opprof.trace.model import Allocation, Event, Inputs, Kind, Lane, Trace
 
-_KINDS = {
-    "cpu_op": Kind.OP,
-    "user_annotation": Kind.REGION,
-    "python_function": Kind.PYTHON,
-    "kernel": Kind.KERNEL,
-    "gpu_memcpy": Kind.COPY,
-    "gpu_memset": Kind.FILL,
-}
+
+def with_exportable_stacks(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Without this private setting, `export_stacks` in a user's handler writes an empty file."""
+    if not options.get("with_stack"):
+        return options
+    return {"experimental_config": torch._C._profiler._ExperimentalConfig(verbose=True), **options}
 
 
 def read_profile(profile: Any) -> Trace:
@@ -94,12 +96,10 @@ def _name(raw: Any) -> str:
 
 def _kind(raw: Any, name: str, on_device: bool) -> Kind:
     if hasattr(raw, "activity_type") and isinstance(activity := raw.activity_type(), str):
-        if activity.endswith(("_runtime", "_driver")):
-            return Kind.LAUNCH
-        return _KINDS.get(activity, Kind.OTHER)
+        return kind_of(activity, name)
     # Older torch does not give the category.
     if raw.is_user_annotation():
-        return Kind.OTHER if on_device else Kind.REGION
+        return Kind.OTHER if on_device else kind_of("user_annotation", name)
     if on_device:
         if name.endswith(" Sync") or name == "Stream Wait Event":
             return Kind.OTHER

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Sequence
 from statistics import median
 
+from pytest_opprof.record.lulls import Lulls
 from pytest_opprof.record.stepper import Steps
 from pytest_opprof.record.timer import Round, Timer
 
@@ -20,6 +21,9 @@ _WARM_LIMIT_S = 1.0
 _ROUNDS = 30
 _ROUNDS_LIMIT_S = 0.6
 _FEWEST_UNHURRIED_ROUNDS = 5
+_CALM_ROUNDS = 15
+_FEWEST_CALM_ROUNDS = 4
+_CALM_LIMIT_S = 1.5
 _DRIFT = 1.25
 _EXTRA_WINDOWS = 3
 
@@ -29,8 +33,9 @@ Pace = Callable[["Pacer"], Steps[None]]
 class Pacer:
     """Drives one timer, or several in turns, and knows which rounds came after the warm-up."""
 
-    def __init__(self, timers: Sequence[Timer]) -> None:
+    def __init__(self, timers: Sequence[Timer], lulls: Lulls | None = None) -> None:
         self.timers = timers
+        self._lulls = lulls
         self._first_kept: int | None = None
         self._order = random.Random()
 
@@ -47,27 +52,28 @@ class Pacer:
             if sized and main.stepper.done >= steps:
                 break
             yield from self.turn(adapt=True)
+            if self._lulls:
+                self._lulls.is_calm(main.rounds[-1].probes_us)
         self._first_kept = len(main.rounds)
 
-    def turn(self, *, adapt: bool = False) -> Steps[None]:
+    def turn(self, *, adapt: bool = False, lulls: Lulls | None = None) -> Steps[None]:
         for timer in self._order.sample(self.timers, len(self.timers)):
-            yield from timer.round(adapt=adapt)
+            yield from timer.round(adapt=adapt, lulls=lulls)
 
     def run(self) -> Steps[None]:
         """Warms up, then times a window of rounds; again, a few times, while they drift."""
         if self._first_kept is None:
             yield from self.warm_up()
         main = self.timers[0]
+        if self._lulls:
+            self._lulls.begin()
         for extra in range(_EXTRA_WINDOWS + 1):
             first = len(main.rounds)
-            elapsed_s = self._stopwatch()
-            while (count := len(main.rounds) - first) < _FEWEST_UNHURRIED_ROUNDS or (
-                count < _ROUNDS and elapsed_s() < _ROUNDS_LIMIT_S
-            ):
-                yield from self.turn()
+            while not self._enough(main.rounds[first:]):
+                yield from self.turn(lulls=self._lulls)
             self._first_kept = first
-            slow = elapsed_s() > 2 * _ROUNDS_LIMIT_S
-            if (slow and extra) or not drift(main.rounds[first:]):
+            slow = _spent_s(main.rounds[first:]) > 2 * _ROUNDS_LIMIT_S
+            if (slow and extra) or not drift(self.kept()[0]):
                 return
 
     def kept(self) -> list[list[Round]]:
@@ -76,7 +82,30 @@ class Pacer:
         first = self._first_kept
         if first is None or count - first < MIN_ROUNDS:
             first = max(0, min(count // 2, count - MIN_ROUNDS))
-        return [timer.rounds[first:count] for timer in self.timers]
+        kept = [timer.rounds[first:count] for timer in self.timers]
+        calm = self._calm(kept[0])
+        return [calm] if len(calm) >= _FEWEST_CALM_ROUNDS else kept
+
+    def _enough(self, rounds: Sequence[Round]) -> bool:
+        count, spent_s = len(rounds), _spent_s(rounds)
+        if count < _FEWEST_UNHURRIED_ROUNDS or (count < _ROUNDS and spent_s < _ROUNDS_LIMIT_S):
+            return False
+        if not self._lulls or not self._lulls.patient or spent_s > _CALM_LIMIT_S:
+            return True
+        wanted = _CALM_ROUNDS if spent_s < _ROUNDS_LIMIT_S else _FEWEST_CALM_ROUNDS
+        return len(self._calm(rounds)) >= wanted or count >= 5 * _ROUNDS
+
+    def _calm(self, rounds: Sequence[Round]) -> list[Round]:
+        """Chosen by the probes on both sides of a round, and never by its own time."""
+        if (lulls := self._lulls) is None:
+            return []
+        return [
+            one
+            for one in rounds
+            if one.probes_after_us
+            and lulls.is_calm(one.probes_us)
+            and lulls.is_calm(one.probes_after_us)
+        ]
 
     def steps_until_steady(self) -> int:
         rounds = self.timers[0].rounds
@@ -88,6 +117,10 @@ class Pacer:
         wall_ns = self.timers[0].clock.wall_ns
         began_ns = wall_ns()
         return lambda: (wall_ns() - began_ns) / 1e9 / len(self.timers)
+
+
+def _spent_s(rounds: Sequence[Round]) -> float:
+    return sum(one.cost_us for one in rounds) / 1e6
 
 
 def drift(rounds: Sequence[Round]) -> float:

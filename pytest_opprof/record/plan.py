@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_opprof.trace.model import Trace
+from pytest_opprof.trace.sites import Marked, PythonTime
 from pytest_opprof.trace.timing import Timing
 
 
@@ -26,7 +27,18 @@ class Plan:
     device: str | None = None
     threads: int | None = 1
     cold_cache: bool = False
+    ranges: str | None = None
+    explain: bool = True
+    lines: Sequence[Callable[..., Any]] = ()
     profiler: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def schedule(self) -> dict[str, int]:
+        """The arguments of the profiler's `schedule`."""
+        names = ["wait", "warmup", "active", "repeat", "skip_first"]
+        # Passed only when set, because older profilers lack it.
+        names += ["skip_first_wait"] if self.skip_first_wait else []
+        return {name: getattr(self, name) for name in names}
 
     @property
     def scheduled_steps(self) -> int:
@@ -42,6 +54,7 @@ class Recording:
     device: str = "cpu"
     device_model: str = ""
     has_kernels: bool = False
+    has_memory: bool = True
     lock_name: str = "cpu"
     torch_version: str = ""
     threads: int = 1
@@ -52,6 +65,10 @@ class Recording:
     steps: int = 0
     warm_steps: int | None = None  # how many it took to become steady
     compiled_at: list[int] = field(default_factory=list)  # measured steps that compiled
+    recompile_reasons: list[str] = field(default_factory=list)
     precompiled: bool = False
+    sites: Marked | None = None
+    functions: list[PythonTime] = field(default_factory=list)
+    lines: list[PythonTime] = field(default_factory=list)
     problem: str | None = None
     notes: list[str] = field(default_factory=list)

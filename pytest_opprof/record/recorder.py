@@ -2,37 +2,47 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 
-from pytest_opprof.record import dynamo
+from pytest_opprof.record import dynamo, explain
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices import find_device
 from pytest_opprof.record.devices.base import Device
+from pytest_opprof.record.explain.code import UserCode
 from pytest_opprof.record.leaks import leak_check_plan
+from pytest_opprof.record.lulls import Lulls
 from pytest_opprof.record.pacing import MIN_ROUNDS, Pace, Pacer, drift
 from pytest_opprof.record.plan import Plan, Recording, Unmeasurable
 from pytest_opprof.record.profiler import RIVAL_PROFILER, Profiler
+from pytest_opprof.record.ranges import emit_ranges
 from pytest_opprof.record.rivals import Rivals
 from pytest_opprof.record.steady import manual_gc, steady_allocator, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
+from pytest_opprof.record.throttling import ClockWatch
 from pytest_opprof.record.timer import Timer, to_timing
 from pytest_opprof.record.tracers import TIMING_BEGINS, find_tracer
+from pytest_opprof.trace.launches import count_lost_in_steps
 from pytest_opprof.trace.model import Trace
 
 __tracebackhide__ = True
 
 _MOST_FIRST_STEPS = 4
-_BUSY_THREADS = 0.3
+_RETRIES = 2
+_FEWEST_TIMED_BEFORE_EXPLAINING = 10
 
 
 class Host(Protocol):
     """What a recorder needs from whoever runs it."""
 
     rivals: Rivals
+    code: UserCode
+    lulls: Lulls
 
     def lock(self, name: str) -> None: ...
 
@@ -67,12 +77,15 @@ class Recorder:
         self._pacer: Pacer | None = None
         self._collect: Callable[[], object] = lambda: None
         self._frames: int | None = None
+        self._clock_watch = ClockWatch()
 
     def run(self) -> Steps[None]:
         """May be closed at any step; `recording` then holds what was finished."""
         recording = self.recording
-        for stepper in self._steppers:
-            stepper.limit = self.plan.max_steps or stepper.limit
+        if steps := self.plan.max_steps:
+            spare = steps - self.plan.scheduled_steps - _FEWEST_TIMED_BEFORE_EXPLAINING
+            for stepper in self._steppers:
+                stepper.limit = steps - explain.STEPS * (self._explains and spare >= explain.STEPS)
         try:
             with torch_threads(self.plan.threads), steady_allocator():
                 recording.threads = torch.get_num_threads()
@@ -91,9 +104,37 @@ class Recorder:
         finally:
             recording.steps = self._stepper.done
             recording.problem = recording.problem or self._conclude()
+        if self._explains and not recording.problem:
+            yield from self._explain()
+
+    @property
+    def _explains(self) -> bool:
+        return self._profile and self.plan.explain
+
+    def _explain(self) -> Steps[None]:
+        self._host.say("finding lines and modules")
+        recording, host = self.recording, self._host
+        self._pacer = None
+        self._stepper.limit = self.plan.max_steps or math.inf
+        try:
+            with torch_threads(self.plan.threads), manual_gc():
+                yield from explain.explain(
+                    self.plan, self._stepper, recording, host.rivals, host.code
+                )
+        except OutOfSteps:
+            pass
+        except Exception as error:  # the figures are taken, and only their explanation is lost
+            first_line = str(error).partition("\n")[0][:200]
+            recording.notes.append(
+                f"the extra steps that find lines and modules raised {type(error).__name__}: "
+                f"{first_line}. perf(explain=False) leaves them out"
+            )
 
     def region(self, name: str) -> AbstractContextManager[object]:
         return self._profiler.region(name) if self._profiler else nullcontext()
+
+    def unprofiled(self) -> AbstractContextManager[object]:
+        return self._profiler.unprofiled() if self._profiler else nullcontext()
 
     def paused(self) -> AbstractContextManager[object]:
         if self._profiler:
@@ -108,6 +149,8 @@ class Recorder:
         yield from self._first_steps()
         if self.plan.device is None:  # the first step may have been the first to use it
             self._use(find_device(None))
+        if self.plan.ranges:
+            yield from emit_ranges(self.plan, self._stepper, self._device, self._host.rivals)
         with closing(Clock()) as clock:
             if self._device.has_kernels and self._pace and self.plan.max_steps is None:
                 # Device time comes from the profile, so the device must be warm by then.
@@ -151,8 +194,15 @@ class Recorder:
         cycles = yield from self._run_profiler(profiler)
         if self.plan.device is None and not any(map(self._device.was_used, cycles)):
             self._use(Device())
+        if self._device.has_kernels:
+            cycles = yield from self._retry_while_incomplete(cycles)
         recording.cycles = [self._label(trace) for trace in cycles]
-        if not cycles or not self._profile:
+        # A device that reports no blocks has not thereby allocated none.
+        recording.has_memory = bool(self.plan.profiler.get("profile_memory", True)) and (
+            self._device.type in ("cpu", "cuda")
+            or any(one.on_device for trace in cycles for one in trace.allocations)
+        )
+        if not self._profile:
             return
         recording.precompiled &= dynamo.ran_compiled(cycles[-1])
         if not recording.compiled_at and dynamo.ran_eagerly_past_limit(cycles[-1]):
@@ -160,17 +210,28 @@ class Recorder:
                 "a compiled function has reached torch.compile's recompile limit and runs "
                 "eagerly; call torch.compiler.reset() at the start of the test"
             )
-        one_thread = recording.threads == 1 and not self._device.has_kernels
-        if one_thread and (share := profiler.other_threads_share) > _BUSY_THREADS:
-            recording.notes.append(
-                f"other threads used {share:.0%} of a core during the steps, and their work is "
-                "not counted"
-            )
+        threaded = recording.threads > 1 or self._device.has_kernels
+        recording.notes += profiler.unseen.notes(torch_has_threads=threaded)
         plan = leak_check_plan(cycles[-1])
         if plan and self._stepper.left >= plan.scheduled_steps + MIN_ROUNDS:
             profiler = Profiler(plan, self._device, self._host.rivals)
             for trace in (yield from self._run_profiler(profiler)):
                 recording.leak_check = self._label(trace)
+
+    def _retry_while_incomplete(self, cycles: list[Trace]) -> Steps[list[Trace]]:
+        """The first kernels of a profile are sometimes lost. Keeps the best attempt."""
+        # The user's handler and observer have had their one cycle.
+        once = ("on_trace_ready", "execution_trace_observer")
+        options = {key: value for key, value in self.plan.profiler.items() if key not in once}
+        plan = replace(self.plan, profiler=options)
+        lost = sum(map(count_lost_in_steps, cycles))
+        for _ in range(_RETRIES):
+            if not lost or self._stepper.left < plan.scheduled_steps + MIN_ROUNDS:
+                break
+            again = yield from self._run_profiler(Profiler(plan, self._device, self._host.rivals))
+            if (now_lost := sum(map(count_lost_in_steps, again))) < lost:
+                cycles, lost = again, now_lost
+        return cycles
 
     def _run_profiler(self, profiler: Profiler) -> Steps[list[Trace]]:
         def between_steps() -> None:
@@ -205,10 +266,13 @@ class Recorder:
             Timer(stepper, self._device, clock, cold_cache=cold, between_rounds=self._between_steps)
             for stepper in self._steppers
         ]
-        self._pacer = Pacer(timers)
+        # The probes know one core only, an idle device would cool, and turns are fair as they are.
+        waits = self.recording.threads == 1 and self._device.type == "cpu" and len(timers) == 1
+        self._pacer = Pacer(timers, self._host.lulls if waits else None)
         return self._pacer
 
     def _between_steps(self) -> None:
+        self._clock_watch.read(self._device)
         self._collect()
         self._note_compilation()
 
@@ -217,6 +281,8 @@ class Recorder:
             frames = dynamo.frames_compiled()
             if self._frames is not None and frames > self._frames:
                 self.recording.compiled_at.append(self._stepper.done)
+                reasons = self.recording.recompile_reasons
+                reasons += dynamo.recompile_reasons(frames - self._frames)[: 3 - len(reasons)]
             self._frames = frames
 
     def _conclude(self) -> str | None:
@@ -232,6 +298,7 @@ class Recorder:
                 advice = "pass items that can be iterated again, such as a list, and do not break"
             return f"too few steps: {recording.steps} finished; {advice}"
         if self._pacer:
+            recording.notes += self._clock_watch.notes()
             recording.warm_steps = self._pacer.steps_until_steady()
             recording.timing = to_timing(kept[0])
             recording.reference = to_timing(kept[1]) if kept[1:] else None

@@ -36,7 +36,12 @@ class Rivals:
 
     @property
     def running(self) -> bool:
-        return self._running or torch._C._autograd._profiler_enabled()
+        return self._running or self.collecting
+
+    @property
+    def collecting(self) -> bool:
+        """Whether any profiler, ours included, is past its warm-up."""
+        return bool(torch._C._autograd._profiler_enabled())
 
     @contextmanager
     def ours(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices.base import Device
+from pytest_opprof.record.lulls import Lulls
 from pytest_opprof.record.probes import Probes
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.trace.timing import Timing
@@ -22,14 +23,16 @@ _LARGEST_BATCH = 1000
 
 
 class Round(NamedTuple):
-    """Figures per step."""
+    """Times are per step, except for the cost."""
 
     wall_us: float
     cpu_us: float
     delay_us: float
     probes_us: dict[str, float]
     batch: int
+    cost_us: float  # of the whole round, with its set-up and without any wait for a lull
     steps_done: int  # by its end, of any kind
+    probes_after_us: dict[str, float]  # empty unless it waited for a lull
 
 
 class Timer:
@@ -58,11 +61,12 @@ class Timer:
     def is_short(self) -> bool:
         return bool(self.rounds) and self.rounds[-1].wall_us < _REWARM_BELOW_US
 
-    def round(self, *, adapt: bool = False) -> Steps[None]:
+    def round(self, *, adapt: bool = False, lulls: Lulls | None = None) -> Steps[None]:
         """Adds a round. With `adapt`, also sizes the next one by it."""
         stepper = self.stepper
         self._between_rounds()
-        probes_us = self._probes.read_us()
+        probes_us = lulls.wait(self._probes) if lulls else self._probes.read_us()
+        probed_ns = self.clock.wall_ns()
         together = stepper.back_to_back and not self._cold_cache
         if together and self.is_short and stepper.limit == math.inf:
             yield from stepper.step()
@@ -85,7 +89,9 @@ class Timer:
                 self._delay_ns / per_step,
                 probes_us,
                 batch,
+                (self.clock.wall_ns() - probed_ns) / 1000,
                 stepper.done,
+                self._probes.read_us() if lulls else {},
             )
         )
         # The first rounds stay single steps, in case the items are few.

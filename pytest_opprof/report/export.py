@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
+from pytest_opprof.report.stacks import to_folded
 from pytest_opprof.trace.chrome import to_chrome
-from pytest_opprof.trace.model import Trace
+from pytest_opprof.trace.model import Kind, Trace
 
 
 def export_trace(folder: Path, name: str, trace: Trace) -> None:
@@ -20,6 +21,11 @@ def export_trace(folder: Path, name: str, trace: Trace) -> None:
     earlier = [path for path in own.glob("*.pt.trace.json") if path.name.startswith(f"{name}.")]
     written = own / f"{name}.{time.time_ns()}.pt.trace.json"
     written.write_bytes(to_chrome(trace))
+    stacks = own / f"{name}.folded"
+    if any(event.kind is Kind.PYTHON for event in trace.events):
+        stacks.write_text(to_folded(trace), encoding="utf-8")
+    else:
+        stacks.unlink(missing_ok=True)
     for path in earlier:
         if path != written:
             path.unlink()

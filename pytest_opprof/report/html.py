@@ -13,12 +13,14 @@ import jinja2
 from markupsafe import Markup
 
 from pytest_opprof.analysis import units
+from pytest_opprof.analysis.bubbles import total_by_cause_ns
 from pytest_opprof.analysis.culprits import pair_rows
 from pytest_opprof.analysis.work import COUNTS
 from pytest_opprof.judge.result import WORST_FIRST, Result
 from pytest_opprof.report import plots
 from pytest_opprof.report.anchor import anchor
 from pytest_opprof.report.privacy import HomeHider
+from pytest_opprof.report.terminal import nothing_compared
 from pytest_opprof.report.timeline import TimelinePacker
 from pytest_opprof.trace.model import Trace
 
@@ -31,8 +33,10 @@ def write_report(
     results: Sequence[Result],
     traces: Callable[[Result], list[tuple[str, Trace]]],
     facts: Mapping[str, str],
+    *,
+    gated: bool = True,
 ) -> None:
-    """Write the report. `traces` is asked once per result, and no answer is kept."""
+    """`traces` is asked once per result. Unless `gated`, no verdict was sought."""
     ordered = sorted(results, key=_worst_first)
     verdicts = Counter(result.verdict for result in results)
     hider = HomeHider()
@@ -42,6 +46,8 @@ def write_report(
         results=ordered,
         verdicts={verdict: verdicts[verdict] for verdict in WORST_FIRST if verdicts[verdict]},
         facts=facts,
+        gated=gated,
+        nothing_compared=nothing_compared(results),
         change_axis=plots.change_axis(ordered),
         timelines=lambda result: [packer.pack(label, trace) for label, trace in traces(result)],
     )
@@ -70,6 +76,7 @@ def _environment(hider: HomeHider) -> jinja2.Environment:
     )
     environment.filters.update(
         us=_or_dash(units.format_us),
+        ns=lambda time_ns: units.format_us(time_ns / 1000) if time_ns else _DASH,
         change=_or_dash(units.format_change),
         ratio=_or_dash(lambda ratio: f"{ratio:.2f}x"),
         flop_rate=_or_dash(lambda rate: f"{units.format_flops(rate)}/s"),
@@ -79,6 +86,7 @@ def _environment(hider: HomeHider) -> jinja2.Environment:
     environment.globals.update(
         anchor=anchor,
         pair_rows=pair_rows,
+        by_cause=total_by_cause_ns,
         sample_plot=plots.sample_plot,
         inline=lambda name: Markup((folder / name).read_text(encoding="utf-8")),
         COUNTS=COUNTS,

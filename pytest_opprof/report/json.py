@@ -37,6 +37,7 @@ def _entry(result: Result) -> dict[str, Any]:
         "verdict": result.verdict,
         "metric": result.metric,
         "reason": result.reason,
+        "causes": result.causes,
         "notes": result.notes,
         "fails": result.fails,
         "stored": result.stored,

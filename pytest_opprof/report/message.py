@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import shlex
 
-from pytest_opprof.analysis.culprits import Culprit
-from pytest_opprof.analysis.units import format_bytes, format_flops, format_us, plural
+from pytest_opprof.analysis.culprits import ROW_FIELDS, Culprit
+from pytest_opprof.analysis.units import (
+    format_bytes,
+    format_flops,
+    format_metric,
+    format_us,
+    plural,
+    printable,
+)
+from pytest_opprof.analysis.work import Row, Work
 from pytest_opprof.judge.result import Result
 from pytest_opprof.report.anchor import anchor
 
 _SHOWN_CULPRITS = 3
+_MOST_NAME_CHARS = 100
 
 
 def headline(result: Result) -> str:
@@ -18,16 +27,42 @@ def headline(result: Result) -> str:
     return f"{result.verdict}: {name}{result.reason}{conditions}"
 
 
+def explanation(result: Result) -> list[str]:
+    """The headline, then the cause from the general to the particular, then any notes."""
+    lines = [*result.causes, *map(describe_culprit, result.culprits[:_SHOWN_CULPRITS])]
+    if not lines and result.verdict == "over_budget" and result.work:
+        lines += _largest(result.work, result.metric)
+    return [printable(line) for line in (headline(result), *lines, *result.notes)]
+
+
 def failure_message(result: Result, report_path: str, update_command: str | None) -> str:
-    lines = [describe_culprit(culprit) for culprit in result.culprits[:_SHOWN_CULPRITS]]
-    if not lines and result.verdict == "over_budget" and result.work and result.work.ops:
-        longest = (f"{row.name} {format_us(row.time_us)}" for row in result.work.ops[:3])
-        lines.append(f"longest under the profiler: {', '.join(longest)}")
-    lines += result.notes
     last = f"report: {report_path}#{anchor(result.test, result.name)}"
     if result.verdict == "regressed" and update_command:
         last += f"    accept: {update_command}"
-    return "\n  ".join([headline(result), *lines, last])
+    return "\n  ".join([*explanation(result), last])
+
+
+def _largest(work: Work, metric: str | None) -> list[str]:
+    """With no baseline to differ from, the operators that use most of the budget."""
+    if metric == "graph_breaks":
+        return [f"graph break: {reason}" for reason in work.break_reasons]
+    field = ROW_FIELDS.get(metric or "", "time_us")
+    rows = sorted(work.ops or work.kernels, key=lambda row: -getattr(row, field))
+    unit = {"calls": " calls", "syncs": " syncs"}.get(field, "")
+    return [
+        "   ".join(filter(None, (_title(row), format_metric(field, amount) + unit, _place(row))))
+        for row in rows[:_SHOWN_CULPRITS]
+        if (amount := getattr(row, field))
+    ]
+
+
+def _title(row: Row) -> str:
+    name = row.name if len(row.name) <= _MOST_NAME_CHARS else f"{row.name[:_MOST_NAME_CHARS]}..."
+    return f"{name} {row.shape}".rstrip()
+
+
+def _place(row: Row) -> str:
+    return " in ".join(filter(None, (row.source, row.module)))
 
 
 def update_command(flags: list[str], tests: list[str]) -> str:
@@ -36,7 +71,7 @@ def update_command(flags: list[str], tests: list[str]) -> str:
 
 def describe_culprit(culprit: Culprit) -> str:
     row, old, new = culprit.row, culprit.old, culprit.new
-    parts = [" ".join(filter(None, (row.name, row.shape)))]
+    parts = [_title(row)]
     if culprit.delta("calls"):
         parts.append(f"{old.calls if old else 0:g} -> {plural(new.calls if new else 0, 'call')}")
     if old and new and old.shape != new.shape:
@@ -50,6 +85,11 @@ def describe_culprit(culprit: Culprit) -> str:
     ):
         if delta := culprit.delta(field):
             parts.append(("+" if delta > 0 else "") + show(delta))
-    if place := " in ".join(filter(None, (row.source, row.module))):
+    if not culprit.delta("allocated_bytes"):
+        for field, words in (("kept_bytes", "kept"), ("peak_bytes", "at the peak")):
+            if culprit.delta(field) > 0:
+                parts.append(f"+{format_bytes(culprit.delta(field))} {words}")
+                break
+    if place := _place(row):
         parts.append(place)
     return "   ".join(parts)

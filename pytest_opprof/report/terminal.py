@@ -79,17 +79,20 @@ def _colour(result: Result) -> str | None:
     return "green" if result.verdict == "improved" else "yellow"
 
 
+def describe_change(result: Result) -> str | None:
+    if result.change is None or result.change_interval is None:
+        return None
+    low, high = map(format_change, result.change_interval)
+    return f"{format_change(result.change)} ({low} to {high})"
+
+
 def _timed_cells(result: Result) -> tuple[str, ...]:
-    change = "-"
-    if result.change is not None and result.change_interval is not None:
-        low, high = map(format_change, result.change_interval)
-        change = f"{format_change(result.change)} ({low} to {high})"
     rate = result.flops_per_s
     return (
         result.verdict,
         "-" if result.time_us is None else format_us(result.time_us),
         "-" if result.baseline_us is None else format_us(result.baseline_us),
-        change,
+        describe_change(result) or "-",
         "-" if rate is None else format_flops(rate).removesuffix("FLOP").strip(),
         _count(result, "peak_bytes"),
         result.label,

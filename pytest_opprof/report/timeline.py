@@ -17,6 +17,9 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from pytest_opprof.analysis.findings import Finding, find_findings
+from pytest_opprof.analysis.steps import split_steps
+from pytest_opprof.analysis.swimlanes import Swimlanes, analyse
 from pytest_opprof.report.columns import to_columns
 from pytest_opprof.report.privacy import HomeHider
 from pytest_opprof.report.trim import first_steps, longest_events, merged_allocations, step_finder
@@ -35,6 +38,8 @@ class Packed(NamedTuple):
     label: str
     notes: list[str]
     data: Markup  # JSON, gzipped, in base64
+    swimlanes: Swimlanes | None
+    findings: list[Finding]
 
 
 class TimelinePacker:
@@ -57,7 +62,17 @@ class TimelinePacker:
         text = json.dumps(content, separators=(",", ":"))
         data = base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
         self._used_bytes += len(data)
-        return Packed(label, shown.notes, Markup(data))
+        swimlanes = _swimlanes(trace)
+        findings = find_findings(swimlanes) if swimlanes else []
+        return Packed(label, shown.notes, Markup(data), swimlanes, findings)
+
+
+def _swimlanes(trace: Trace) -> Swimlanes | None:
+    """Of one step, where the pauses between steps are the recorder's own."""
+    if trace.device == "cpu":
+        return None
+    steps = split_steps(trace) if trace.steps_apart else []
+    return analyse(trace, steps[len(steps) // 2].device if steps else None)
 
 
 def _layout(shown: Trace, whole: Trace, max_gaps: int) -> dict[str, Any]:
@@ -99,8 +114,8 @@ def _depths(events: list[Event]) -> Iterator[int]:
 
 
 def _idle_gaps(trace: Trace) -> Iterator[tuple[int, _Span]]:
-    """Each lane's pauses in device work. The pause between two steps is ours, so it is not one."""
-    step_of = step_finder(trace)
+    """Each lane's pauses in device work."""
+    step_of = step_finder(trace) if trace.steps_apart else lambda event: 0
     work = (event for event in trace.events if event.kind in DEVICE_WORK)
     last: dict[int, Event] = {}  # by lane, the event that ends last so far
     for event in sorted(work, key=lambda event: event.start_ns):

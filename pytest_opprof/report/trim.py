@@ -12,6 +12,20 @@ from msgspec.structs import replace
 
 from pytest_opprof.trace.model import DEVICE_WORK, Allocation, Event, Kind, Trace
 
+_MOST_SENT_EVENTS = 400_000
+_DETAIL = (Kind.OP, Kind.PYTHON, Kind.OTHER)
+
+
+def trim(trace: Trace) -> Trace:
+    """What is worth sending to the controller. Device work stays whole, for the findings."""
+    trace = merged_allocations(first_steps(trace, _MOST_SENT_EVENTS), _MOST_SENT_EVENTS)
+    detail = [event for event in trace.events if event.kind in _DETAIL]
+    if len(detail) <= _MOST_SENT_EVENTS:
+        return trace
+    short = longest_events(replace(trace, events=detail), _MOST_SENT_EVENTS)
+    rest = [event for event in trace.events if event.kind not in _DETAIL]
+    return replace(short, events=short.events + rest, has_all_detail=False)
+
 
 def step_finder(trace: Trace) -> Callable[[Event], int]:
     """Gives an event's step, from 0. Device work goes by its launch, since it may run late."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import math
 import numbers
 import re
@@ -64,6 +65,12 @@ def _is_bool(value: Any) -> bool:
     return isinstance(value, bool)
 
 
+def _is_functions(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(
+        hasattr(inspect.unwrap(one), "__code__") for one in value
+    )
+
+
 ARGUMENTS: dict[str, Argument] = {
     "budget_us": _time("limit on a step's median time"),
     "budget_wall_us": _time("limit on a step's synchronised wall time"),
@@ -101,6 +108,15 @@ ARGUMENTS: dict[str, Argument] = {
     ),
     "threads": _whole(1, "torch's CPU threads while measuring; 0 leaves them", optional=True),
     "cold_cache": Argument("bool", "True or False", _is_bool, "flush the cache between steps"),
+    "explain": Argument("bool", "True or False", _is_bool, "run steps that find lines and modules"),
+    "lines": Argument(None, "a list of Python functions", _is_functions),
+    "ranges": Argument(
+        "string",
+        '"nvtx" or "itt"',
+        lambda value: value in ("nvtx", "itt"),
+        "run extra steps with nvtx or itt ranges, for Nsight Systems or VTune",
+        optional=True,
+    ),
     "profiler": Argument(
         None, "a dict of torch.profiler.profile's options", lambda v: isinstance(v, Mapping)
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ import pytest
 from pytest_opprof.judge.evidence import DEFAULT_RUNS, Rules
 from pytest_opprof.judge.verdict import Decision
 from pytest_opprof.record.clock import Clock
+from pytest_opprof.record.explain.code import UserCode
+from pytest_opprof.record.lulls import Lulls
 from pytest_opprof.record.recorder import empty_recording
 from pytest_opprof.record.rivals import Rivals
 from pytest_opprof.report.json import junit_properties
@@ -33,10 +36,12 @@ from pytest_opprof.runner.settings import Settings, show_path
 from pytest_opprof.runner.take import make_take
 from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Stored
 from pytest_opprof.store.machine import machine_key
+from pytest_opprof.trace.timing import probe_us
 
 __tracebackhide__ = True
 
 _LEAST_TIMEOUT_S = 60
+_SCREENING_PATIENCE_S = 1.0
 
 
 class Bench:
@@ -61,6 +66,9 @@ class Bench:
             other = describe_other_launch(self._config, settings, launch, self._pool.folder)
             self._pool.launches[OTHER_SIDE] = other
         self.rivals = Rivals()
+        # A paired verdict does not rest on this process's sample.
+        self.lulls = Lulls(0 if settings.paired else _SCREENING_PATIENCE_S)
+        self.code = UserCode(self._config.rootpath)
         # What a replica may have to repeat before it reaches a test: imports and fixtures.
         self._preparation_s = Clock.process_ns() / 1e9
         self._call_began_ns = Clock.wall_ns()
@@ -148,6 +156,11 @@ class Bench:
                 stored = self._load(self._test)
                 for case in cases:
                     attach_baseline(case, stored, machine)
+        for case in cases:
+            baseline = case.evidence.baseline
+            known_us = map(probe_us, baseline.samples if baseline else ())
+            self.lulls.best_us = min([self.lulls.best_us, *filter(None, known_us)])
+            case.best_probe_us = self.lulls.best_us if self.lulls.best_us < math.inf else None
         decisions = settle(cases, self._pool, self._timeout_s(), self.say)
 
         entries = []

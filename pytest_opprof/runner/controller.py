@@ -7,24 +7,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 import msgspec
 import pytest
 
 from pytest_opprof.judge.result import Result
 from pytest_opprof.report import terminal
-from pytest_opprof.report.export import export_trace
-from pytest_opprof.report.json import to_json
+from pytest_opprof.report.github import annotation
 from pytest_opprof.runner.outcome import ATTRIBUTE, Outcome
+from pytest_opprof.runner.outputs import check_destinations, writers
 from pytest_opprof.runner.settings import Settings, show_path
+from pytest_opprof.runner.spool import Spool
 from pytest_opprof.store.folder import Store, Stored
 from pytest_opprof.store.matching import merge
-from pytest_opprof.store.names import safe_name
-from pytest_opprof.trace.model import Trace
-from pytest_opprof.trace.packing import unpack
-
-_Key = tuple[str, str | None]
 
 
 class Controller:
@@ -39,10 +34,9 @@ class Controller:
         self._failed: set[str] = set()
         self._errors: list[str] = []
         self._wrote_report = False
-        # Traces wait on disk, so that memory does not grow with them.
-        self._spool: IO[bytes] | None = None
-        self._spooled: dict[_Key, list[tuple[str, int, int]]] = {}
-        self._check_destinations()
+        self._spool = Spool()
+        self._lines: dict[str, int | None] = {}  # where each failed test starts
+        check_destinations(settings)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -57,26 +51,21 @@ class Controller:
             passed = self._passed.pop(nodeid, False) and nodeid not in self._failed
             # Removed, because the terminal reporter keeps every report until the end.
             if data := report.__dict__.pop(ATTRIBUTE, None):
-                self._accept(msgspec.msgpack.decode(data, type=Outcome), passed=passed)
+                outcome, line = msgspec.msgpack.decode(data, type=Outcome), report.location[1]
+                if nodeid in self._failed:
+                    self._lines[outcome.test] = None if line is None else line + 1
+                else:
+                    self._lines.pop(outcome.test, None)
+                self._accept(outcome, passed=passed)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._config.option.collectonly:
             return
-        settings, results = self._settings, self._all_results()
-        if settings.json is not None:
-            with self._writing(settings.json):
-                settings.json.parent.mkdir(parents=True, exist_ok=True)
-                settings.json.write_bytes(to_json(results))
-        if settings.export is not None:
-            with self._writing(settings.export):
-                self._export(settings.export, results)
-        # With no results, only to replace an earlier report, which would pass for this run's.
-        if results or settings.report.exists():
-            from pytest_opprof.report.html import write_report
-
-            with self._writing(settings.report):
-                write_report(settings.report, results, self._traces, self._facts())
-                self._wrote_report = True
+        settings = self._settings
+        for path, write in writers(settings, self._all_results(), self._spool, self._facts()):
+            with self._writing(path):
+                write(path)
+                self._wrote_report |= path == settings.report
         if self._errors and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -100,10 +89,15 @@ class Controller:
             write(f"report: {show_path(self._config, self._settings.report)}")
         for error in self._errors:
             write(f"ERROR: {error}", red=True, bold=True)
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            root = self._config.rootpath
+            workspace = Path(os.environ.get("GITHUB_WORKSPACE") or root)
+            for result in results:
+                if result.fails and result.test in self._lines:
+                    write(annotation(result, self._lines[result.test], root, workspace))
 
     def pytest_unconfigure(self) -> None:
-        if self._spool is not None:
-            self._spool.close()
+        self._spool.close()
 
     def _all_results(self) -> list[Result]:
         return terminal.worst_first([one for results in self._results.values() for one in results])
@@ -114,8 +108,7 @@ class Controller:
         self._results[outcome.test] = [entry.result for entry in outcome.entries]
         with self._writing(Path(tempfile.gettempdir())):
             for entry in outcome.entries:
-                places = [(label, *self._set_aside(data)) for label, data in entry.traces]
-                self._spooled[outcome.test, entry.result.name] = places
+                self._spool.put(entry.result, entry.traces)
         if self._settings.update and passed:
             self._update(outcome)
         elif self._settings.update:
@@ -136,25 +129,6 @@ class Controller:
             for entry in fresh:
                 entry.result.stored = True
 
-    def _set_aside(self, data: bytes) -> tuple[int, int]:
-        if self._spool is None:
-            self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - closed at unconfigure
-        offset = self._spool.seek(0, os.SEEK_END)
-        return offset, self._spool.write(data)
-
-    def _traces(self, result: Result) -> list[tuple[str, Trace]]:
-        traces = []
-        for label, offset, size in self._spooled.get((result.test, result.name), ()):
-            assert self._spool is not None
-            self._spool.seek(offset)
-            traces.append((label, unpack(self._spool.read(size))))
-        return traces
-
-    def _export(self, folder: Path, results: list[Result]) -> None:
-        for result in results:
-            for number, (label, trace) in enumerate(self._traces(result)):
-                export_trace(folder, _export_name(result, label if number else ""), trace)
-
     def _facts(self) -> dict[str, str]:
         settings = self._settings
         mode = ["update" if settings.update else "stored baselines"]
@@ -174,30 +148,3 @@ class Controller:
         except OSError as error:
             shown = show_path(self._config, path)
             self._errors.append(f"could not write {shown}: {error.strerror or error}")
-
-    def _check_destinations(self) -> None:
-        """Refuses now what would otherwise fail after all the measuring."""
-        settings = self._settings
-        folders = {"baselines": settings.baselines if settings.update else None}
-        folders["export"] = settings.export
-        for flag, path in {**folders, "report": settings.report, "json": settings.json}.items():
-            if path is not None and (why := _unwritable(path, is_folder=flag in folders)):
-                raise pytest.UsageError(
-                    f"cannot write {path}: {why}. Choose another place with --opprof-{flag}=PATH"
-                )
-
-
-def _export_name(result: Result, side: str) -> str:
-    # The test's name leads, since a long id is cut at the end.
-    file, _, name = result.test.partition("::")
-    return safe_name(" ".join(filter(None, (name, result.name, side, file))))
-
-
-def _unwritable(path: Path, *, is_folder: bool) -> str | None:
-    existing = next(one for one in (path, *path.parents) if os.path.exists(one))
-    if existing == path and not is_folder:
-        if path.is_dir():
-            return "it is a folder"
-    elif not existing.is_dir():
-        return f"{existing} is a file, not a folder"
-    return None if os.access(existing, os.W_OK) else f"no permission to write to {existing}"

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import pytest
@@ -120,6 +122,27 @@ class Opprof:
             self._meter.close_later(loop)
         return loop
 
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        lanes: str | Sequence[str] = (),
+        **overrides: Any,
+    ) -> Measurement:
+        """Measures a trace that another tool recorded. `lanes` are a generic trace's device."""
+        if not isinstance(path, str | os.PathLike):
+            self._refuse(f"load takes the path of a trace, not a {type(path).__name__}")
+        options = self._options(name, None, overrides)
+        self._refuse_nesting()
+        if self._meter is not None and options.enabled:
+            self._meter.load(
+                name, options, Path(path), [lanes] if isinstance(lanes, str) else lanes
+            )
+        elif self._meter is not None:
+            self._meter.opted_out = True
+        return self._measurement(name, options, None)
+
     def region(self, name: str) -> AbstractContextManager[object]:
         """Labels part of a step in the trace and the report."""
         return self._meter.region(str(name)) if self._meter else nullcontext()
@@ -127,6 +150,10 @@ class Opprof:
     def paused(self) -> AbstractContextManager[object]:
         """Leaves part of a step out of both time and work."""
         return self._meter.paused() if self._meter else nullcontext()
+
+    def unprofiled(self) -> AbstractContextManager[object]:
+        """Switches the collection of operators off for part of a step. Its time still counts."""
+        return self._meter.unprofiled() if self._meter else nullcontext()
 
     def _options(self, name: str | None, setup: object, overrides: dict[str, Any]) -> Options:
         if setup is not None:
@@ -146,19 +173,18 @@ class Opprof:
     ) -> Measurement:
         for _ in pausing_coverage(self._run(name, options, stepper, reference)):
             pass
+        return self._measurement(name, options, stepper.first_result)
+
+    def _measurement(self, name: str | None, options: Options, result: object) -> Measurement:
         if self._meter is None or not options.enabled:
             why = "run with --opprof, or read figures under `if opprof.enabled:`"
-            return Measurement(stepper.first_result, {}, why)
-        return Measurement(stepper.first_result, *self._meter.figures(name))
+            return Measurement(result, {}, why)
+        return Measurement(result, *self._meter.figures(name))
 
     def _run(
         self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None = None
     ) -> Steps[None]:
-        if self._inside:
-            self._refuse(
-                "a measurement cannot start inside another. Use opprof.region() to label part of "
-                "a step, and finish or close one opprof.steps() loop before the next"
-            )
+        self._refuse_nesting()
         self._inside = True
         try:
             if self._meter is not None and options.enabled:
@@ -170,6 +196,13 @@ class Opprof:
                     yield from side.once()
         finally:
             self._inside = False
+
+    def _refuse_nesting(self) -> None:
+        if self._inside:
+            self._refuse(
+                "a measurement cannot start inside another. Use opprof.region() to label part of "
+                "a step, and finish or close one opprof.steps() loop before the next"
+            )
 
     def _require_callable(self, value: object, taker: str) -> None:
         if not callable(value):

@@ -27,6 +27,7 @@ class Case:
     evidence: Evidence
     rules: Rules
     other_take: Take | None = None  # the other side's first, in a paired run
+    best_probe_us: float | None = None  # a replica may not yet have seen the core at full speed
 
     @classmethod
     def open(cls, test: str, take: Take, rules: Rules) -> Case:
@@ -37,6 +38,7 @@ class Case:
             problem=take.problem,
             fault=take.fault,
             notes=list(take.notes),
+            from_files=take.from_file,
         )
         return cls(take, evidence, rules)
 
@@ -50,6 +52,7 @@ class Case:
             conditions.cold_cache,
             take.warm_steps,
             wanted,
+            self.best_probe_us,
         )
 
     def known_by_other(self, *, wanted: bool) -> Known:
@@ -94,13 +97,20 @@ def settle(
         else:
             by_name = {take.record.name: take for take in done.takes}
             for index in wanting:
-                add_sample(cases[index].evidence, by_name.get(known[index].name))
+                case, take = cases[index], by_name.get(known[index].name)
+                if take and take.from_file and take.record.samples == case.take.record.samples:
+                    # The test reads a fixed file, and reading it again confirms nothing.
+                    case.rules = replace(case.rules, runs=case.evidence.replicates)
+                else:
+                    add_sample(case.evidence, take)
         for index in wanting:
             decisions[index] = decide(cases[index].evidence, cases[index].rules)
     return decisions
 
 
 def _certain_replicas(case: Case, decision: Decision) -> int:
+    if case.take.from_file:
+        return 1
     return case.rules.runs - 1 if decision.store else min(2, case.rules.runs - 1)
 
 

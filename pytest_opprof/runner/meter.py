@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import importlib.util
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
+from pytest_opprof.record.devices.base import profiler_options
 from pytest_opprof.record.pacing import Pacer
-from pytest_opprof.record.plan import Plan
-from pytest_opprof.record.profiler import profiler_options
 from pytest_opprof.record.recorder import Host, Recorder
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.runner.arguments import InvalidArgument, check_name
 from pytest_opprof.runner.failing import fail
+from pytest_opprof.runner.loading import load_take
 from pytest_opprof.runner.marker import Options
 from pytest_opprof.runner.take import Take, make_take
 
@@ -39,10 +41,7 @@ class Meter:
     def measure(
         self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
     ) -> Steps[None]:
-        if self._closed:
-            fail(f"{self._test}: the verdict is already given, so nothing can measure in teardown")
-        self._check_profiler_options(options.plan)
-        self.options[name] = options
+        self._begin(name, options)
         pace = None if self._work_only else Pacer.run
         recorder = Recorder(options.plan, stepper, self._host, pace=pace, reference=reference)
         profiled = options.plan.active * options.plan.repeat
@@ -53,6 +52,10 @@ class Meter:
                 "them all to the budget"
             )
         yield from self._record(name, recorder)
+
+    def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
+        self._begin(name, options)
+        self.takes[name] = load_take(name, path, lanes, work_only=self._work_only)
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
         """What the test may read, and why anything else is missing."""
@@ -65,6 +68,9 @@ class Meter:
 
     def paused(self) -> AbstractContextManager[object]:
         return self._recorder.paused() if self._recorder else nullcontext()
+
+    def unprofiled(self) -> AbstractContextManager[object]:
+        return self._recorder.unprofiled() if self._recorder else nullcontext()
 
     def close_later(self, loop: Steps[None]) -> None:
         self._loops.add(loop)
@@ -85,9 +91,14 @@ class Meter:
                 name, recorder.plan, recorder.recording, work_only=self._work_only
             )
 
-    def _check_profiler_options(self, plan: Plan) -> None:
+    def _begin(self, name: str | None, options: Options) -> None:
+        if self._closed:
+            fail(f"{self._test}: the verdict is already given, so nothing can measure in teardown")
+        if options.plan.lines and importlib.util.find_spec("line_profiler") is None:
+            fail(f"{self._test}: lines= needs the line_profiler extra; pip install line_profiler")
         try:
-            for option in plan.profiler:
+            for option in options.plan.profiler:
                 check_name(option, profiler_options(), "profiler option")
         except InvalidArgument as error:
             fail(f"{self._test}: {error}")
+        self.options[name] = options

@@ -26,6 +26,7 @@ _VALUES = {
     "machine": ("NAME", "the baseline folder's name, instead of one derived from the hardware"),
     "report": ("PATH", "the HTML report (default: reports/opprof.html)"),
     "json": ("PATH", "write results as JSON"),
+    "markdown": ("PATH", "write results as Markdown, for a pull request or a job summary"),
     "export": ("DIR", "write Chrome traces as files"),
     "replica_timeout": ("SECONDS", "how long to wait for another process (default: by the test)"),
 }
@@ -48,6 +49,7 @@ class Settings:
     machine: str | None
     report: Path
     json: Path | None
+    markdown: Path | None
     export: Path | None
     replica_timeout_s: float | None
     defaults: dict[str, Any]  # for the marker's arguments
@@ -125,6 +127,7 @@ def read_settings(config: pytest.Config) -> Settings:
         machine=machine,
         report=path("report") or config.rootpath / "reports" / "opprof.html",
         json=path("json"),
+        markdown=path("markdown"),
         export=path("export"),
         replica_timeout_s=value("replica_timeout"),
         defaults=_marker_defaults(config),

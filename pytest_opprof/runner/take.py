@@ -8,13 +8,17 @@ from typing import Any
 
 from msgspec import Struct
 
-from pytest_opprof.analysis.counting import IncompleteProfile, count_work
+from pytest_opprof.analysis.attribution import attribute
+from pytest_opprof.analysis.counting import Counted, IncompleteProfile, count_work
 from pytest_opprof.analysis.flops import FormulaError
 from pytest_opprof.analysis.record import Conditions, Record
-from pytest_opprof.analysis.work import Count, Work
+from pytest_opprof.analysis.work import Count, Row, Work
 from pytest_opprof.record.plan import Plan, Recording
+from pytest_opprof.report.trim import trim
 from pytest_opprof.store.machine import describe_environment
+from pytest_opprof.trace.model import Trace
 from pytest_opprof.trace.packing import join, pack
+from pytest_opprof.trace.sites import PythonTime
 from pytest_opprof.trace.timing import Timing, steps_us
 
 
@@ -28,6 +32,7 @@ class Take(Struct):
     problem: str | None = None
     fault: str | None = None
     notes: list[str] = []
+    from_file: bool = False
 
 
 def make_take(name: str | None, plan: Plan, recording: Recording, *, work_only: bool) -> Take:
@@ -41,8 +46,10 @@ def make_take(name: str | None, plan: Plan, recording: Recording, *, work_only: 
     )
     take = Take(record, recording.lock_name, recording.reference, recording.warm_steps)
     take.problem, take.notes = recording.problem, list(recording.notes)
+    if recording.sites:
+        attribute(recording.cycles, recording.sites)
     if recording.cycles:
-        take.trace = pack(join(recording.cycles))
+        take.trace = pack_for_report(join(recording.cycles))
     if recording.cycles and not take.problem:
         try:
             _count(take, plan, recording)
@@ -51,31 +58,51 @@ def make_take(name: str | None, plan: Plan, recording: Recording, *, work_only: 
         except FormulaError as error:
             take.fault = str(error)
     if recording.timing and not take.problem:
-        for metric in ("time_us", "wall_us"):
-            take.figures[metric] = median(steps_us(recording.timing, metric))
-        if recording.reference:
-            times_us = (
-                steps_us(side, "wall_us") for side in (recording.reference, recording.timing)
-            )
-            take.figures["speedup"] = median(map(operator.truediv, *times_us))
+        add_times(take)
     return take
+
+
+def pack_for_report(trace: Trace) -> bytes:
+    return pack(trim(trace))
+
+
+def add_counts(take: Take, counted: Counted) -> None:
+    work = take.record.work = counted.work
+    take.notes += counted.notes
+    take.figures |= {name: count.median for name, count in work.counts.items()}
+    take.figures |= {"ops": counted.op_calls, "uncounted": work.uncounted}
+
+
+def add_times(take: Take) -> None:
+    (timing,) = take.record.samples
+    for metric in ("time_us", "wall_us"):
+        take.figures[metric] = median(steps_us(timing, metric))
+    if take.reference:
+        times_us = (steps_us(side, "wall_us") for side in (take.reference, timing))
+        take.figures["speedup"] = median(map(operator.truediv, *times_us))
 
 
 def _count(take: Take, plan: Plan, recording: Recording) -> None:
     counted = count_work(
         recording.cycles,
         has_kernels=recording.has_kernels,
-        has_memory=bool(plan.profiler.get("profile_memory", True)),
+        has_memory=recording.has_memory,
         leak_check=recording.leak_check,
     )
-    work = take.record.work = counted.work
+    work = counted.work
     work.steps, work.compiled_at = recording.steps, recording.compiled_at
-    work.precompiled = recording.precompiled
+    work.precompiled, work.recompile_reasons = recording.precompiled, recording.recompile_reasons
     work.counts["recompiles"] = Count(*[len(work.compiled_at)] * 3)
+    work.functions, work.lines = _rows(recording.functions), _rows(recording.lines)
     if not plan.profiler.get("record_shapes", True):
         del work.counts["flops"]
     if recording.timing:
         recording.timing.device_us = counted.device_us
-    take.notes += counted.notes
-    take.figures = {name: count.median for name, count in work.counts.items()}
-    take.figures |= {"ops": counted.op_calls, "uncounted": work.uncounted}
+    add_counts(take, counted)
+
+
+def _rows(times: list[PythonTime]) -> list[Row]:
+    return [
+        Row(one.name, one.calls, one.time_us, module=one.library, source=one.source, code=one.code)
+        for one in times
+    ]

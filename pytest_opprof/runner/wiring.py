@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 
 import pytest
 
@@ -17,6 +18,8 @@ from pytest_opprof.store.machine import describe_environment, machine_key
 
 
 def register_plugins(config: pytest.Config, settings: Settings) -> None:
+    if settings.enabled and "TORCHELASTIC_RUN_ID" in os.environ:
+        _refuse_several_ranks()
     register = config.pluginmanager.register
     census = Census()
     if settings.prune:
@@ -41,3 +44,11 @@ def register_plugins(config: pytest.Config, settings: Settings) -> None:
         host = WORK_ONLY_FOLDER if settings.work_only else machine_key(describe_environment("", ""))
         own = settings.machine or host
         register(Pruner(config, store, census, lambda: {own, *used_machines}), "opprof-pruner")
+
+
+def _refuse_several_ranks() -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise pytest.UsageError(
+            "under torchrun each rank would take its own number of steps, and they would wait for "
+            "each other for ever. Run pytest once, and start the other ranks from a fixture"
+        )

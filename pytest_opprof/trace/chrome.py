@@ -24,6 +24,7 @@ _CATEGORIES = {
     Kind.KERNEL: "kernel",
     Kind.COPY: "gpu_memcpy",
     Kind.FILL: "gpu_memset",
+    Kind.COLLECTIVE: "collective",
     Kind.OTHER: "other",
 }
 _LABELS = frozenset({Kind.STEP, Kind.REGION})
@@ -93,6 +94,7 @@ def _header(trace: Trace, places: list[_Place]) -> _Row:
         "distributedInfo": {"rank": 0, "world_size": 1},
         "displayTimeUnit": "ms",
         "baseTimeNanoseconds": 0,
+        "opprofDevice": trace.device,
     }
 
 

@@ -1,6 +1,8 @@
 """Names of the ranges that recording adds to a trace and analysis reads back."""
 
 STEP = "opprof::step"
+SITE = "opprof::site "
+PROFILER_STEP = "ProfilerStep#"
 PAUSED = "opprof::paused"
 COMPILED_REGION = "Torch-Compiled Region"
 GRAPH_BREAK_ARG = "graph break"

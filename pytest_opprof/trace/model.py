@@ -17,6 +17,7 @@ class Kind(enum.Enum):
     KERNEL = "kernel"
     COPY = "copy"
     FILL = "fill"
+    COLLECTIVE = "collective"  # communication that is no kernel, as on Ascend
     OTHER = "other"
 
 
@@ -29,6 +30,10 @@ class Lane(Struct, frozen=True):
     process: str
     name: str
     on_device: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.process}/{self.name}"
 
 
 class Inputs(Struct, gc=False):
@@ -48,13 +53,15 @@ class Event(Struct, gc=False):
     lane: int  # index into Trace.lanes
     start_ns: int
     dur_ns: int
-    # Shared by a launch and the device rows that it started; 0 is none.
+    # Shared by device rows and their launch, or their step where a file has no launches. 0 is none.
     correlation: int = 0
     inputs: Inputs | None = None
     # Autograd's number, shared by a forward operator and its backward node.
     sequence: int = -1
-    # Further details, for display only.
+    # Further details. An operator's hold its site, once that is known.
     args: dict[str, Any] | None = None
+    # When the tasks that this one depends on had all finished, where the trace says.
+    ready_ns: int | None = None
 
     @property
     def end_ns(self) -> int:
@@ -76,13 +83,6 @@ class Trace(Struct):
     device: str = "cpu"  # the device type: "cpu", "cuda", "npu", ...
     device_model: str = ""
     notes: list[str] = []  # what was left out or repaired, in plain words
-
-
-def starts_kernel(event: Event) -> bool:
-    """Whether this is a runtime call that a kernel must follow."""
-    name = event.name
-    return (
-        event.kind is Kind.LAUNCH
-        and "Launch" in name
-        and ("Kernel" in name or "GraphLaunch" in name)
-    )
+    lanes_are_cores: bool = False  # and not streams, which share the device's cores
+    has_all_detail: bool = True  # no operator, Python call or memory event was left out
+    steps_apart: bool = False  # the time between steps is the recorder's own

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from statistics import geometric_mean, median
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -31,6 +32,11 @@ def steps_us(sample: Timing, metric: str) -> list[float]:
         return sample.device_us
     pairs = zip(sample.wall_us, sample.delay_us, strict=True)
     return [max(wall_us - delay_us, 1e-3) for wall_us, delay_us in pairs]
+
+
+def probe_us(sample: Timing) -> float | None:
+    """One figure for how fast the core was during the sample."""
+    return geometric_mean(map(median, sample.probes_us.values())) if sample.probes_us else None
 
 
 def joined(first: Timing, second: Timing) -> Timing:

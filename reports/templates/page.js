@@ -97,6 +97,9 @@ if (results) {
   connectSorting(results);
 }
 overview.addEventListener("click", () => (overviewScrollPx = scrollY));
+// A report of one trace or one comparison has nothing to choose from.
+const opensAlone = tests.length === 1 && document.body.dataset.single !== undefined;
+if (opensAlone && !location.hash) location.replace(`#${tests[0].id}`);
 history.scrollRestoration = "manual";
 addEventListener("hashchange", route);
 route();

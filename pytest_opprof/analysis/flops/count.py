@@ -14,6 +14,7 @@ from pytest_opprof.analysis.flops.registry import (
 )
 from pytest_opprof.analysis.flops.roles import Role, role_of
 from pytest_opprof.analysis.tree import Node
+from pytest_opprof.trace.launches import starts_kernel
 from pytest_opprof.trace.model import Event, Kind
 
 # One entry each: a generated kernel's name changes with everything that is fused into it.
@@ -78,7 +79,7 @@ def _enter(node: Node, parent: _Visit) -> _Visit | None:
     if event.kind is Kind.OP and name in REGISTERED:
         parent.inner.add(_by_user(event))
         return None
-    if event.kind is Kind.LAUNCH and not parent.in_operator and _starts_kernels(name):
+    if not parent.in_operator and starts_kernel(event):
         parent.inner.uncounted |= {BARE_KERNELS}
     role = role_of(name)
     # Inductor marks its graphs with a region; any other label just happens to match.
@@ -92,10 +93,6 @@ def _enter(node: Node, parent: _Visit) -> _Visit | None:
     in_operator = parent.in_operator or role is not Role.WRAPPER
     in_aten = parent.in_aten or name.startswith("aten::")
     return _Visit(event, role, iter(node.children), _Tally(), in_operator, in_aten)
-
-
-def _starts_kernels(call: str) -> bool:
-    return "LaunchKernel" in call or "GraphLaunch" in call
 
 
 def _by_user(event: Event) -> _Tally:

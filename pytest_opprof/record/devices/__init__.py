@@ -4,18 +4,37 @@ from __future__ import annotations
 
 import torch
 
+from pytest_opprof.record.devices.accelerator import Accelerator
+from pytest_opprof.record.devices.ascend import Ascend
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.devices.cuda import Cuda
+from pytest_opprof.record.devices.mps import Mps
 from pytest_opprof.record.plan import Unmeasurable
+from pytest_opprof.record.private import third_party_backend
+
+_FAMILIES: dict[str, type[Accelerator]] = {"cuda": Cuda, "npu": Ascend}
 
 
 def find_device(name: str | None) -> Device:
     """The named device. With no name, an accelerator that this process uses, or else the CPU."""
     if name is None:
-        return Cuda() if torch.cuda.is_initialized() else Device()
-    device_type, _, index = name.partition(":")
-    if device_type == "cpu":
+        for type in ("cuda", "xpu", "npu", "hpu", "mtia", third_party_backend()):
+            if getattr(getattr(torch, type, None), "is_initialized", bool)():
+                return _FAMILIES.get(type, Accelerator)(type)
+        return Mps() if Mps.in_use() else Device()
+    type, _, index = name.partition(":")
+    if type == "cpu":
         return Device()
-    if device_type == "cuda" and int(index or 0) < torch.cuda.device_count():
-        return Cuda(int(index) if index else None)
+    if type == "mps":
+        if torch.backends.mps.is_available():
+            return Mps()
+    elif _count(type) > int(index or 0):
+        return _FAMILIES.get(type, Accelerator)(type, int(index) if index else None)
     raise Unmeasurable(f"device {name!r} is not available here; skip the test where it is absent")
+
+
+def _count(type: str) -> int:
+    module = getattr(torch, type, None)
+    if not hasattr(module, "synchronize") or not getattr(module, "is_available", bool)():
+        return 0
+    return int(getattr(module, "device_count", lambda: 1)())

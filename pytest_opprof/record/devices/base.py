@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
 from torch.profiler import ProfilerActivity
 
+from pytest_opprof.record.events import read_profile, with_exportable_stacks
 from pytest_opprof.trace.model import Trace
 
 _FLUSH_BYTES = 256 << 20  # larger than any last-level cache that one core or one GPU can fill
@@ -32,11 +38,28 @@ class Device:
         return self.type
 
     @property
-    def activities(self) -> list[ProfilerActivity]:
+    def activities(self) -> list[Any]:
         return [ProfilerActivity.CPU]
+
+    def profile(
+        self, schedule: Mapping[str, int], options: Mapping[str, Any], ready: Callable[[Any], None]
+    ) -> AbstractContextManager[Any]:
+        """A profiler with a `step()`, which it passes to `ready` after each cycle."""
+        return torch.profiler.profile(
+            activities=self.activities,
+            schedule=torch.profiler.schedule(**schedule),
+            **{**with_exportable_stacks(options), "on_trace_ready": ready},
+        )
+
+    def read(self, profile: Any) -> Trace:
+        """The cycle that has just finished."""
+        return read_profile(profile)
 
     def synchronize(self) -> None:
         """Waits for all queued work."""
+
+    def clock_mhz(self) -> int | None:
+        return None
 
     def flush_cache(self) -> None:
         if self._scratch is None:
@@ -50,3 +73,10 @@ class Device:
     def was_used(self, trace: Trace) -> bool:
         """Whether the profiled steps ran here. Raises Unmeasurable if the trace cannot tell."""
         return True
+
+
+def profiler_options() -> list[str]:
+    """What `perf(profiler={...})` may hold on this version of torch."""
+    accepted = inspect.signature(torch.profiler.profile).parameters
+    # A post-processing timeout would silently cut the events short.
+    return sorted(set(accepted) - {"schedule", "activities", "post_processing_timeout_s"})

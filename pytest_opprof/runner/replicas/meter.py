@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
+from pytest_opprof.record.explain.code import UserCode
+from pytest_opprof.record.lulls import Lulls
 from pytest_opprof.record.pacing import Pacer
 from pytest_opprof.record.recorder import Recorder
 from pytest_opprof.record.rivals import Rivals
@@ -17,12 +20,16 @@ from pytest_opprof.runner.marker import Options
 from pytest_opprof.runner.meter import Meter
 from pytest_opprof.runner.replicas.protocol import Known, Run, Start, Turn, Waiting
 
+_PATIENCE_S = 3.0  # these samples are few, and decide
 
-class _UnderParent:
+
+class UnderParent:
     """The parent holds the device lock and reports progress."""
 
-    def __init__(self, rivals: Rivals) -> None:
+    def __init__(self, rivals: Rivals, root: Path) -> None:
         self.rivals = rivals
+        self.code = UserCode(root)
+        self.lulls = Lulls(_PATIENCE_S)
 
     def lock(self, name: str) -> None:
         pass
@@ -33,10 +40,10 @@ class _UnderParent:
 
 class ReplicaMeter(Meter):
     def __init__(
-        self, start: Start, request: Run, rivals: Rivals, wait: Callable[[Waiting], object]
+        self, start: Start, request: Run, host: UnderParent, wait: Callable[[Waiting], object]
     ) -> None:
         """`wait` tells the parent that this side is ready, and returns its answer."""
-        host = _UnderParent(rivals)
+        self._is_other_side = start.roots is not None
         super().__init__(request.test, host, start.defaults, work_only=start.work_only)
         self._request = request
         self._known = {known.name: known for known in request.known}
@@ -50,6 +57,8 @@ class ReplicaMeter(Meter):
             for side in filter(None, (stepper, reference)):
                 yield from side.once()
             return
+        lulls = self._host.lulls
+        lulls.best_us = min(lulls.best_us, known.best_probe_us or lulls.best_us)
         named = options.plan.device
         plan = dataclasses.replace(
             options.plan,
@@ -57,6 +66,8 @@ class ReplicaMeter(Meter):
             threads=known.threads,
             cold_cache=known.cold_cache,
             profiler={},  # the user's handlers have run in the parent
+            ranges=None,
+            explain=options.plan.explain and self._is_other_side,
         )
         recorder = Recorder(
             plan,
@@ -67,6 +78,10 @@ class ReplicaMeter(Meter):
             reference=reference,
         )
         yield from self._record(name, recorder)
+
+    def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
+        if name in self._known and self._known[name].wanted:
+            super().load(name, options, path, lanes)
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
         own = self.takes[name].figures if name in self.takes else {}

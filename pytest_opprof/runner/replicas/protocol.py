@@ -37,6 +37,7 @@ class Known(Struct):
     cold_cache: bool
     warm_steps: int | None
     wanted: bool  # if not, its step runs once, unmeasured
+    best_probe_us: float | None
 
 
 class Run(Struct, tag=True):

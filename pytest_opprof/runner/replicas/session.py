@@ -101,13 +101,14 @@ class _Session:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         # Only now, as in the parent: the project's own set-up may decide which torch is imported.
         from pytest_opprof.record.rivals import Rivals
-        from pytest_opprof.runner.replicas.meter import ReplicaMeter
+        from pytest_opprof.runner.replicas.meter import ReplicaMeter, UnderParent
 
         items = {stable_id(item): item for item in session.items}
         with closing(Rivals()) as rivals:
+            host = UnderParent(rivals, session.config.rootpath)
             protocol.send(self._replies, Ready())
             while isinstance(request := protocol.receive(self._requests, Request), Run):
-                self._meter = ReplicaMeter(self._start, request, rivals, self._wait)
+                self._meter = ReplicaMeter(self._start, request, host, self._wait)
                 done = self._run(request.test, items.get(request.test))
                 done.leak = self._redirect.leak() if self._redirect else None
                 protocol.send(self._replies, done)

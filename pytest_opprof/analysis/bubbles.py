@@ -1,0 +1,73 @@
+"""Pauses between pieces of device work, and what each waited for."""
+
+from __future__ import annotations
+
+import enum
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+from pytest_opprof.trace.model import Event
+
+# A device takes a few microseconds to start a kernel that is already queued.
+_LAUNCH_GAP_NS = 10_000
+
+
+class Cause(enum.Enum):
+    HOST_LATE = "host_late"
+    OTHER_LANE = "other_lane"
+    LAUNCH_GAP = "launch_gap"
+    UNKNOWN = "unknown"  # the trace has neither the launch nor the dependencies
+
+
+class Bubble(Struct, gc=False):
+    start_ns: int
+    before: Event  # the work that ends it
+    parts_ns: dict[Cause, int]
+
+    @property
+    def dur_ns(self) -> int:
+        return self.before.start_ns - self.start_ns
+
+
+def find_bubbles(
+    work: Iterable[Event], launches: Mapping[int, Event], ends_ns: Sequence[int]
+) -> Iterator[Bubble]:
+    """The pauses in `work`. `ends_ns` are the sorted ends of the work on all lanes."""
+    free_ns = None
+    for event in sorted(work, key=lambda one: one.start_ns):
+        if free_ns is not None and event.start_ns > free_ns:
+            parts_ns = _split(free_ns, event, launches.get(event.correlation), ends_ns)
+            yield Bubble(free_ns, event, {cause: ns for cause, ns in parts_ns.items() if ns})
+        free_ns = event.end_ns if free_ns is None else max(free_ns, event.end_ns)
+
+
+def total_by_cause_ns(bubbles: Iterable[Bubble]) -> dict[Cause, int]:
+    totals_ns = dict.fromkeys(Cause, 0)
+    for bubble in bubbles:
+        for cause, part_ns in bubble.parts_ns.items():
+            totals_ns[cause] += part_ns
+    return totals_ns
+
+
+def _split(
+    free_ns: int, event: Event, launch: Event | None, ends_ns: Sequence[int]
+) -> dict[Cause, int]:
+    """The lane waits first for the launch, then for other lanes, then for the scheduler."""
+    start_ns = event.start_ns
+    launched_ns = min(max(free_ns, launch.end_ns), start_ns) if launch else free_ns
+    ready_ns = launched_ns
+    if event.ready_ns is not None:
+        ready_ns = min(max(launched_ns, event.ready_ns), start_ns)
+    elif start_ns - launched_ns > _LAUNCH_GAP_NS:
+        # Work that starts just as another lane's ends was most likely waiting for it.
+        last_ns = ends_ns[bisect_right(ends_ns, start_ns) - 1]
+        if last_ns > launched_ns and start_ns - last_ns < last_ns - launched_ns:
+            ready_ns = last_ns
+    known = launch or event.ready_ns is not None or start_ns - ready_ns <= _LAUNCH_GAP_NS
+    return {
+        Cause.HOST_LATE: launched_ns - free_ns,
+        Cause.OTHER_LANE: ready_ns - launched_ns,
+        Cause.LAUNCH_GAP if known else Cause.UNKNOWN: start_ns - ready_ns,
+    }

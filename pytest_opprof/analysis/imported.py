@@ -1,0 +1,45 @@
+"""Makes a measurement of a trace that another tool recorded."""
+
+from __future__ import annotations
+
+from pytest_opprof.analysis.counting import Counted, count_steps
+from pytest_opprof.analysis.intervals import span_ns
+from pytest_opprof.analysis.steps import Step, split_steps, whole_as_step
+from pytest_opprof.trace.model import Trace
+from pytest_opprof.trace.timing import Timing
+
+
+def count_trace(trace: Trace) -> tuple[Counted, Timing]:
+    """Raises IncompleteProfile if no step of it can be trusted."""
+    on_device = trace.device != "cpu"
+    steps = split_steps(trace)
+    # The profiler opens one more step than was run.
+    if len(steps) > 1 and not (steps[-1].device if on_device else steps[-1].host):
+        steps.pop()
+    notes = list(trace.notes)
+    if not steps or (on_device and not any(step.device for step in steps)):
+        steps = [whole_as_step(trace)]
+    has_memory = trace.has_all_detail and any(step.allocations for step in steps)
+    counted = count_steps([steps], has_kernels=on_device, has_memory=has_memory)
+    counts = counted.work.counts
+    # A file shows neither what was freed between steps nor what Dynamo did.
+    for name in ("retained_bytes", "graph_breaks"):
+        counts.pop(name, None)
+    if not trace.has_all_detail or not any(event.inputs for event in trace.events):
+        del counts["flops"]
+        counted.work.uncounted = []
+    if not any(step.host for step in steps) or not (trace.has_all_detail or on_device):
+        del counts["syncs"]
+    if not trace.has_all_detail:
+        counted.work.ops = []
+        if not on_device:
+            del counts["kernel_count"]
+    counted.notes[:0] = notes
+    wall_us = [max(_wall_ns(step), 1) / 1000 for step in counted.steps]
+    idle = [0.0] * len(wall_us)
+    return counted, Timing(wall_us, idle, list(idle), device_us=counted.device_us)
+
+
+def _wall_ns(step: Step) -> int:
+    """Nothing synchronised the step, so whichever of host and device took longer sets the pace."""
+    return max(step.range.dur_ns, span_ns(step.device))

@@ -1,0 +1,87 @@
+"""Any device that torch.profiler traces: XPU, MTIA, HPU and third-party backends."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from pytest_opprof.record.devices.base import Device
+from pytest_opprof.record.plan import Unmeasurable
+from pytest_opprof.trace.launches import starts_kernel
+from pytest_opprof.trace.model import DEVICE_WORK, Trace
+
+_VISIBLE_DEVICES = {
+    "cuda": ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "xpu": ("ZE_AFFINITY_MASK",),
+    "npu": ("ASCEND_RT_VISIBLE_DEVICES",),
+    "hpu": ("HABANA_VISIBLE_MODULES",),
+}
+
+
+class Accelerator(Device):
+    has_kernels = True
+
+    def __init__(self, type: str, index: int | None = None) -> None:
+        super().__init__()
+        self.type = type
+        self._module: Any = getattr(torch, type)
+        self._index: int = self._module.current_device() if index is None else index
+        self._has_clock = hasattr(self._module, "clock_rate")
+        # Some backends have one device per process, and take no argument.
+        takes_device = inspect.signature(self._module.synchronize).parameters
+        self._which = (self._index,) if takes_device else ()
+
+    @property
+    def torch_name(self) -> str:
+        return f"{self.type}:{self._index}"
+
+    @property
+    def model(self) -> str:
+        name = getattr(self._module, "get_device_name", None)
+        return str(name(self._index)) if name else self.type
+
+    @property
+    def lock_name(self) -> str:
+        # An index means different cards under different lists of visible devices.
+        describe = getattr(self._module, "get_device_properties", None)
+        uuid = str(getattr(describe(self._index), "uuid", "")) if describe else ""
+        if uuid.strip("0-"):
+            return f"{self.type}-{uuid}"
+        lists = (os.environ.get(name) for name in _VISIBLE_DEVICES.get(self.type, ()))
+        visible = next(filter(None, lists), "").split(",")
+        listed = visible[self._index].strip() if self._index < len(visible) else ""
+        return f"{self.type}-{listed or self._index}"
+
+    @property
+    def activities(self) -> list[Any]:
+        own = getattr(ProfilerActivity, self.type.upper(), ProfilerActivity.PrivateUse1)
+        return [ProfilerActivity.CPU, own]
+
+    def synchronize(self) -> None:
+        self._module.synchronize(*self._which)
+
+    def clock_mhz(self) -> int | None:
+        try:
+            return int(self._module.clock_rate(self._index)) if self._has_clock else None
+        except Exception:  # each vendor's optional management library has errors of its own
+            self._has_clock = False
+            return None
+
+    def was_used(self, trace: Trace) -> bool:
+        return any(e.kind in DEVICE_WORK or starts_kernel(e) for e in trace.events) or (
+            any(allocation.on_device for allocation in trace.allocations)
+            or self._cannot_tell(trace)
+        )
+
+    def _cannot_tell(self, trace: Trace) -> bool:
+        """Called on a trace with no sign of the device. False if it is sure to have been idle."""
+        if any(not one.on_device for one in trace.allocations):
+            return False
+        raise Unmeasurable(
+            f"the profiler recorded nothing from {self.type}, which this process uses; for a CPU "
+            'test, set device="cpu"'
+        )

@@ -1,0 +1,35 @@
+"""Extra steps, run after all measuring, that find out where in the user's code the work is."""
+
+from __future__ import annotations
+
+from pytest_opprof.record.explain.code import UserCode
+from pytest_opprof.record.explain.functions import profile_functions
+from pytest_opprof.record.explain.lines import profile_lines
+from pytest_opprof.record.explain.sites import find_sites
+from pytest_opprof.record.plan import Plan, Recording
+from pytest_opprof.record.rivals import Rivals
+from pytest_opprof.record.stepper import Stepper, Steps
+
+__tracebackhide__ = True
+
+#: The fewest steps that explaining takes.
+STEPS = 2
+_MOST_EVENTS_PER_STEP = 200_000
+_SLOW_STEP_US = 50_000
+
+
+def explain(
+    plan: Plan, stepper: Stepper, recording: Recording, rivals: Rivals, code: UserCode
+) -> Steps[None]:
+    if len(recording.cycles[-1].events) > plan.active * _MOST_EVENTS_PER_STEP:
+        recording.notes.append(
+            f"lines and modules are not named in a step of over {_MOST_EVENTS_PER_STEP:,} events"
+        )
+    else:
+        recording.sites = yield from find_sites(stepper, rivals, code)
+    if recording.timing:
+        quick = recording.timing.wall_us[-1] < _SLOW_STEP_US
+        steps = 3 if quick and stepper.left > 3 else 1
+        recording.functions = yield from profile_functions(stepper, steps, code)
+        if plan.lines:
+            recording.lines = yield from profile_lines(stepper, plan.lines, code)

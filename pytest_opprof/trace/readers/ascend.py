@@ -1,0 +1,80 @@
+"""Timelines from torch_npu (trace_view.json) and from msprof.
+
+Ignores the Overlap Analysis summary, the parts of collectives, counters, and the stream tasks that
+only wait or signal.
+"""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from pytest_opprof.trace.model import DEVICE_WORK, Event, Kind, Trace
+from pytest_opprof.trace.readers.collect import Collected, Point
+from pytest_opprof.trace.readers.regions import find_regions
+
+_HARDWARE = "Ascend Hardware"
+_COMMUNICATION = ("HCCL", "Communication")
+_HOST = ("Python", "CANN")
+_COMPUTE = frozenset(
+    {"AI_CORE", "AI_VECTOR_CORE", "AI_CPU", "MIX_AIC", "MIX_AIV", "DSA_SQE", "Other"}
+)
+
+
+def recognises(found: Collected) -> bool:
+    names = found.process_names.values()
+    return (
+        any(name.startswith(_HARDWARE) or name == "CANN" for name in names)
+        or "enqueue" in found.categories
+        or any(args.task_type for _, args in found.tasks)
+    )
+
+
+def is_collective(name: str) -> bool:
+    return name.startswith("hcom_")
+
+
+def finish(found: Collected) -> Trace:
+    found.require_closed()
+    trace = found.trace
+    trace.device, trace.device_model = "npu", "Ascend"
+    processes = [found.process_names.get(pid, "") for pid, _ in found.places]
+    for event, args in found.tasks:
+        if processes[event.lane].startswith(_HARDWARE) or not processes[event.lane]:
+            event.kind = _task_kind(event.name, str(args.task_type))
+            event.args = {"Task Type": str(args.task_type)}
+    kept = []
+    for event in trace.events:
+        process = processes[event.lane]
+        if process in _COMMUNICATION and is_collective(event.name):
+            event.kind = Kind.COLLECTIVE
+        elif event.name.startswith("AscendCL@") and "Synchronize" in event.name:
+            event.kind = Kind.LAUNCH
+        if event.kind is not Kind.OTHER or process in _HOST:
+            kept.append(event)
+    trace.events = kept
+    work = [event for event in kept if event.kind in DEVICE_WORK or event.kind is Kind.COLLECTIVE]
+    working = {event.lane for event in work}
+    trace.lanes = [
+        replace(lane, on_device=index in working) for index, lane in enumerate(found.named_lanes())
+    ]
+    find_regions(trace)
+    trace.events += _launches(found, work)
+    return trace
+
+
+def _task_kind(name: str, task_type: str) -> Kind:
+    if name == "MEMCPY_ASYNC":
+        return Kind.COPY
+    computes = task_type in _COMPUTE or task_type.startswith("KERNEL_")
+    return Kind.KERNEL if computes and name != task_type else Kind.OTHER
+
+
+def _launches(found: Collected, work: list[Event]) -> list[Event]:
+    """No row stands for a launch, so each becomes an instant at its operator's start."""
+    launched = {end: start for start, end in found.flows()}
+    launches: dict[Point, Event] = {}
+    for event in work:
+        if (start := launched.get(Point(event.lane, event.start_ns))) is not None:
+            launch = Event("torch_to_npu", Kind.LAUNCH, *start, 0, len(launches) + 1)
+            event.correlation = launches.setdefault(start, launch).correlation
+    return list(launches.values())

@@ -1,0 +1,285 @@
+"""Turns Chrome rows into events, in one pass and before the producer is known.
+
+Names of processes may come last, so each dialect's reader finishes the job afterwards. Counters,
+asynchronous slices and instants other than memory events are ignored.
+"""
+
+from __future__ import annotations
+
+import decimal
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from pytest_opprof.trace.categories import kind_of
+from pytest_opprof.trace.model import DEVICE_WORK, Allocation, Event, Kind, Lane, Trace
+from pytest_opprof.trace.readers.inputs import InputsReader
+from pytest_opprof.trace.readers.rows import Row, RowStream
+from pytest_opprof.trace.readers.source import BadTrace
+
+MAX_DETAIL_EVENTS = 1_000_000
+MAX_EVENTS = 20_000_000
+_MAX_NS = 2**63 - 1
+_EXACT = decimal.Context(prec=40)  # the user's own context may round
+_FLOWS = frozenset({"async_npu", "machine-view-last-dep", "flow"})
+_DETAIL = frozenset({Kind.OP, Kind.PYTHON})
+
+
+class Args(Struct, gc=False):
+    """The arguments that some reader needs. All others are skipped undecoded."""
+
+    correlation: Any = 0
+    name: Any = None
+    sequence: Any = field(default=-1, name="Sequence number")
+    dims: Raw = field(default=Raw(), name="Input Dims")
+    old_dims: Raw = field(default=Raw(), name="Input dims")
+    types: Raw = field(default=Raw(), name="Input type")
+    scalars: Raw = field(default=Raw(), name="Concrete Inputs")
+    size_bytes: Any = field(default=0, name="Bytes")
+    device_type: Any = field(default=0, name="Device Type")
+    address: Any = field(default=0, name="Addr")
+    task_type: Any = field(default=None, name="Task Type")
+    color: Any = None
+    hint: Any = field(default=None, name="event-hint")
+    kernel_us: Any = field(default=None, name="kernel-duration-us")
+
+
+_ARGS = msgspec.json.Decoder(Args)
+_NO_ARGS = Args()
+_Place = tuple[str, str]  # pid and tid
+
+
+class Point(NamedTuple):
+    lane: int
+    at_ns: int
+
+
+class Collected:
+    def __init__(self) -> None:
+        self.trace = Trace()
+        self.places: dict[_Place, int] = {}
+        self.process_names: dict[str, str] = {}
+        self.thread_names: dict[_Place, str] = {}
+        self.categories: Counter[str | None] = Counter()
+        #: Rows without a known category that may be device work, with their arguments.
+        self.tasks: list[tuple[Event, Args]] = []
+        self.flow_starts: dict[tuple[str | None, str], Point] = {}
+        self.flow_ends: list[tuple[tuple[str | None, str], Point]] = []
+        self.outside = b""
+        self.closed = True
+
+    def lane(self, place: _Place) -> int:
+        return self.places.setdefault(place, len(self.places))
+
+    def named_lanes(self) -> list[Lane]:
+        """One for each place, in the order of the events' lane numbers."""
+        names = Counter(self.process_names.values())
+        lanes = []
+        for pid, tid in self.places:
+            process = self.process_names.get(pid, "")
+            process = process if names[process] == 1 else f"{process or 'process'} {pid}".strip()
+            name = self.thread_names.get((pid, tid)) or (tid if " " in tid else f"thread {tid}")
+            lanes.append(Lane(process, name.strip()))
+        return lanes
+
+    def flows(self) -> list[tuple[Point, Point]]:
+        starts = self.flow_starts
+        return [(starts[key], end) for key, end in self.flow_ends if key in starts]
+
+    def require_closed(self) -> None:
+        """Only hand-fed generic traces may end without a bracket."""
+        if not self.closed:
+            raise BadTrace(
+                "the file is truncated: its list has no closing bracket, so its figures would be "
+                "too low; export it again"
+            )
+
+
+def collect(stream: RowStream) -> Collected:
+    collector = _Collector()
+    for rows in stream:
+        collector.add(rows)
+    found = collector.finish()
+    found.outside, found.closed = stream.outside, stream.closed
+    if not found.trace.events:
+        raise BadTrace("it holds no timed event; record it again")
+    return found
+
+
+def to_ns(time_us: decimal.Decimal) -> int:
+    if not time_us.is_finite() or time_us.adjusted() > 16:
+        raise ValueError(f"{time_us} is not a time in microseconds")
+    time_ns = round(_EXACT.scaleb(time_us, 3))
+    if abs(time_ns) > _MAX_NS:
+        raise ValueError(f"{time_us} is not a time in microseconds")
+    return time_ns
+
+
+def _args(row: Row) -> Args:
+    try:
+        return _ARGS.decode(row.args) if row.args else _NO_ARGS
+    except (msgspec.DecodeError, UnicodeDecodeError):  # not an object
+        return _NO_ARGS
+
+
+def _whole(value: Any, default: int = 0) -> int:
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    return value if isinstance(value, int) and abs(value) <= _MAX_NS else default
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self._found = Collected()
+        self._lanes: dict[tuple[Any, Any], int] = {}
+        self._names: dict[Any, str] = {}
+        self._kinds: dict[tuple[str | None, str], Kind] = {}
+        self._inputs = InputsReader()
+        self._edges: dict[int, list[tuple[int, Row]]] = defaultdict(list)
+        self._room = MAX_DETAIL_EVENTS
+        self._untimed = 0
+
+    def add(self, rows: list[Row]) -> None:
+        found = self._found
+        for row in rows:
+            try:
+                if row.ph == "X":
+                    self._slice(row)
+                elif row.ph in ("s", "f"):
+                    if row.cat in _FLOWS:
+                        self._flow(row)
+                elif row.ph in ("B", "E"):
+                    row.args = row.args.copy()  # or it would keep its whole chunk alive
+                    self._edges[self._lane(row)].append((self._start_ns(row), row))
+                elif row.ph == "M":
+                    self._metadata(row)
+                elif row.name == "[memory]":
+                    self._memory(row)
+            except (ValueError, OverflowError) as error:
+                raise BadTrace(f"the event {row.name!r} has a bad time: {error}") from None
+        if len(found.trace.events) + sum(map(len, self._edges.values())) > MAX_EVENTS:
+            raise BadTrace(f"it has over {MAX_EVENTS:,} events that count; record fewer steps")
+
+    def finish(self) -> Collected:
+        trace = self._found.trace
+        self._pair_edges()
+        if self._untimed:
+            trace.notes.append(f"{self._untimed} events lack a duration and are left out.")
+        if self._room < 0:
+            trace.has_all_detail = False
+            trace.notes.append(
+                f"{-self._room:,} operators, Python calls and memory events past the first "
+                f"{MAX_DETAIL_EVENTS:,} are left out. Kernel and step figures are complete."
+            )
+        return self._found
+
+    def _lane(self, row: Row) -> int:
+        key = (row.pid, row.tid)
+        if (lane := self._lanes.get(key)) is None:
+            lane = self._lanes[key] = self._found.lane(_place(row))
+        return lane
+
+    def _start_ns(self, row: Row) -> int:
+        if row.ts is None:
+            raise ValueError('it has no "ts"')
+        return to_ns(row.ts)
+
+    def _slice(self, row: Row) -> None:
+        if (name := self._names.get(row.name)) is None:
+            name = self._names[row.name] = "(unnamed)" if row.name is None else str(row.name)
+        if (kind := self._kinds.get((row.cat, name))) is None:
+            kind = self._kinds[row.cat, name] = kind_of(row.cat or "", name)
+            self._found.categories[row.cat] += 1
+        if row.dur is None or not 0 <= row.dur < 1e15:
+            if kind in DEVICE_WORK or _args(row).task_type:
+                raise ValueError(f'its "dur" is {row.dur}')
+            self._untimed += 1
+            return
+        if kind in _DETAIL:
+            self._room -= 1
+            if self._room < 0:
+                return
+        event = Event(name, kind, self._lane(row), self._start_ns(row), round(row.dur * 1000))
+        self._found.trace.events.append(event)
+        if kind is Kind.PYTHON:
+            return
+        args = _args(row)
+        if kind is Kind.OP:
+            event.sequence = _whole(args.sequence, -1)
+            if dims := args.dims or args.old_dims:
+                event.inputs = self._inputs.read(dims, args.types, args.scalars)
+        elif kind is not Kind.OTHER:
+            event.correlation = _whole(args.correlation)
+        elif args.task_type or row.cat == "event":
+            self._found.tasks.append((event, args))
+
+    def _flow(self, row: Row) -> None:
+        key, point = (row.cat, str(row.id)), Point(self._lane(row), self._start_ns(row))
+        if row.ph == "s":
+            self._found.flow_starts[key] = point
+        else:
+            self._found.flow_ends.append((key, point))
+
+    def _metadata(self, row: Row) -> None:
+        if (name := _args(row).name) is None:
+            return
+        if row.name == "process_name":
+            self._found.process_names[_place(row)[0]] = str(name)
+        elif row.name == "thread_name":
+            self._found.thread_names[_place(row)] = str(name)
+
+    def _memory(self, row: Row) -> None:
+        self._room -= 1
+        if self._room >= 0:
+            args = _args(row)
+            self._found.trace.allocations.append(
+                Allocation(
+                    self._start_ns(row),
+                    _whole(args.size_bytes),
+                    self._lane(row),
+                    bool(args.device_type),
+                    _whole(args.address),
+                )
+            )
+
+    def _pair_edges(self) -> None:
+        trace = self._found.trace
+        ends_ns = [event.end_ns for event in trace.events] if self._edges else []
+        ends_ns += [at_ns for edges in self._edges.values() for at_ns, _ in edges]
+        last_ns = max(ends_ns, default=0)
+        surplus = unclosed = 0
+        for edges in self._edges.values():
+            stack: list[tuple[int, Row]] = []
+            for at_ns, row in sorted(edges, key=lambda edge: edge[0]):
+                if row.ph == "B":
+                    stack.append((at_ns, row))
+                elif (index := _opener(stack, row)) is None:
+                    surplus += 1
+                else:
+                    self._close(*stack.pop(index), at_ns)
+            unclosed += len(stack)
+            for start_ns, row in stack:
+                self._close(start_ns, row, last_ns)
+        if surplus:
+            trace.notes.append(f"{surplus} unmatched end (E) events are left out.")
+        if unclosed:
+            trace.notes.append(f"{unclosed} unmatched begin (B) events run to the trace's end.")
+
+    def _close(self, start_ns: int, row: Row, end_ns: int) -> None:
+        row.dur = (end_ns - start_ns) / 1000
+        row.ph = "X"
+        self.add([row])
+
+
+def _opener(stack: list[tuple[int, Row]], end: Row) -> int | None:
+    # Only a few levels down, so that a file of surplus ends is not quadratic.
+    for index in range(len(stack) - 1, max(-1, len(stack) - 65), -1):
+        if not end.name or stack[index][1].name == end.name:
+            return index
+    return None
+
+
+def _place(row: Row) -> _Place:
+    return str(row.pid or 0), str(row.tid or 0)

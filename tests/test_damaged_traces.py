@@ -1,0 +1,202 @@
+"""A damaged file gives the clean file's figures, or a message that names the cause."""
+
+import contextlib
+import gzip
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from trace_samples import KERNEL_TABLE, as_torch_writes, ascend, kineto, launched, save, swimlane, x
+
+from pytest_opprof.judge.traces import judge_traces
+from pytest_opprof.report import timeline
+from pytest_opprof.report.html import write_report
+from pytest_opprof.trace.readers import BadTrace, collect, read_trace, rows, source
+
+GENERIC = [
+    {"ph": ph, "name": "a", "ts": ts, "pid": 0} for ph, ts in zip("BEBE", range(4), strict=True)
+]
+FILES = {
+    "kineto": json.dumps(kineto(), indent=1),
+    "ascend": json.dumps(ascend(), indent=1),
+    "pypto": json.dumps(
+        swimlane([(1, 0, 9, "加"), (2, 10, 9, "b")], 2, [(0, 1)]), ensure_ascii=False
+    ),
+    "generic": json.dumps({"traceEvents": GENERIC}),
+    "table": KERNEL_TABLE,
+}
+each_file = pytest.mark.parametrize("text", FILES.values(), ids=FILES)
+reusing_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+@each_file
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_encodings_line_ends_and_gzip_change_nothing(summary, text, encoding):
+    data = text.replace("\n", "\r\n").encode(encoding)
+    assert summary(data) == summary(gzip.compress(data)) == summary(text)
+
+
+@each_file
+@reusing_fixtures
+@given(chunk_bytes=st.integers(70, 900))
+def test_where_a_chunk_ends_changes_nothing(summary, text, chunk_bytes):
+    clean = summary(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source, "CHUNK_BYTES", chunk_bytes)
+        assert summary(text) == clean
+
+
+@each_file
+@reusing_fixtures
+@given(data=st.data())
+def test_a_truncated_file_is_never_read_short(summary, text, data):
+    if text is KERNEL_TABLE:  # nothing shows that a table ends early at a line's end
+        text = gzip.compress(text.encode())
+    short = text[: data.draw(st.integers(0, len(text) - 1))]
+    with contextlib.suppress(BadTrace):
+        found = summary(short)
+        assert found == summary(text) or "truncated" in " ".join(found["notes"])
+
+
+@each_file
+@reusing_fixtures
+@given(data=st.data())
+def test_any_damage_gives_figures_or_a_message(summary, text, data):
+    damaged = bytearray(text.encode())
+    for _ in range(data.draw(st.integers(1, 3))):
+        at = data.draw(st.integers(0, len(damaged) - 1))
+        damaged[at : at + 1] = data.draw(
+            st.sampled_from([b"{", b"]", b",", b"", b'"', b"}", b"-", b"9e99", b"\xff", b"null"])
+        )
+    with contextlib.suppress(BadTrace):
+        assert summary(bytes(damaged))["kernel_count"] >= 0
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3)
+    ),
+    max_leaves=4,
+)
+
+
+@pytest.mark.parametrize("name", ["kineto", "ascend", "pypto", "generic"])
+@reusing_fixtures
+@given(data=st.data())
+def test_a_field_of_any_type_gives_figures_or_a_message(summary, name, data):
+    content = json.loads(FILES[name])
+    row = data.draw(st.sampled_from(content if name == "ascend" else content["traceEvents"]))
+    fields = data.draw(st.sampled_from([row, row.get("args") or row]))
+    fields[data.draw(st.sampled_from(sorted(fields)))] = data.draw(values)
+    with contextlib.suppress(BadTrace):
+        assert summary(content)["kernel_count"] >= 0
+
+
+@reusing_fixtures
+@given(
+    st.lists(st.tuples(st.integers(0, 60), st.integers(0, 9), st.integers(0, 2)), min_size=1),
+    st.randoms(),
+)
+def test_busy_time_is_the_union_in_any_order_and_spelling(summary, kernels, random):
+    rows = [
+        x(
+            "k",
+            "kernel",
+            random.choice([int, float, str])(ts),
+            dur,
+            pid=0,
+            tid=random.choice([int, str])(tid),
+        )
+        for ts, dur, tid in kernels
+    ]
+    random.shuffle(rows)
+    found = summary(rows)
+    assert found["kernel_time_us"] == sum(dur for _, dur, _ in kernels)
+    assert found["busy_us"] == len({us for ts, dur, _ in kernels for us in range(ts, ts + dur)})
+    assert len(found["lanes"]) == len({tid for *_, tid in kernels})
+
+
+def test_what_torch_pastes_in_unescaped_is_repaired(summary):
+    events = kineto()["traceEvents"]
+    clean = summary(events)
+    events += [
+        x('say "hi"}, {"', "user_annotation", 1, 1),
+        x("op", "cpu_op", 95, 1, eps=float("inf")),
+    ]
+    assert summary(as_torch_writes(events)) == clean
+
+
+@pytest.mark.parametrize("ending", ["", ",", ",\n"])
+def test_a_generic_list_may_lack_its_bracket_but_a_profilers_may_not(summary, ending):
+    assert summary(json.dumps(GENERIC)[:-1] + ending, ["*"])["kernel_count"] == 2
+    with pytest.raises(BadTrace, match="truncated"):
+        summary(json.dumps(ascend())[:-1] + ending)
+
+
+def test_a_table_that_a_spreadsheet_saved(summary):
+    german = KERNEL_TABLE.replace("64,32;\n32,16", "").replace(",", ";").replace(".", ",")
+    assert summary("sep=;\n" + german) == summary(KERNEL_TABLE)
+    for start in ("1.73641E+15", "1736408883000200"):
+        with pytest.raises(BadTrace, match="as a spreadsheet saves them"):
+            summary("Name,Start Time(us),Duration(us)\n" + f"Add,{start},2\n" * 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "empty"),
+        ("[]", "no timed event"),
+        ('{"results": []}', 'no "traceEvents"'),
+        ("Step,Computing\n1,2\n", "neither Chrome trace JSON nor a kernel table"),
+        (b"PK\x03\x04", "zip archive"),
+        (gzip.compress(b"[{}]")[:-9], "cut short"),
+        ("[" * 100_000, "not a valid JSON object"),
+        ('[{"args": ' + "[" * 100_000, "nested too deeply"),
+        (json.dumps([x("k", "kernel", "soon", 1)]), "event 1 is invalid"),
+        (json.dumps([x("k", "kernel", 1, -5)]), "bad time"),
+        (json.dumps([x("k", "kernel", None, 5)]), "bad time"),
+        (json.dumps(kineto()) * 2, "several traces"),
+        (KERNEL_TABLE[:-20], "is it truncated"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+)
+def test_the_message_names_the_file_and_the_cause(summary, content, cause):
+    with pytest.raises(BadTrace, match=f"trace: .*{cause}"):
+        summary(content)
+
+
+def test_past_the_limits_reading_stops_early(summary, monkeypatch):
+    monkeypatch.setattr(rows, "MAX_ROW_BYTES", 1 << 20)
+    with pytest.raises(BadTrace, match="at most 1 MiB"):
+        summary(gzip.compress(b'[{"name": "' + b"a" * (3 << 20)))
+    monkeypatch.setattr(source, "MAX_UNPACKED_BYTES", 1 << 20)
+    with pytest.raises(BadTrace, match="over the limit"):
+        summary(gzip.compress(b"[" + b" " * (3 << 20)))
+
+
+def test_a_huge_trace_takes_bounded_memory_and_says_what_is_left_out(tmp_path, monkeypatch):
+    """Field case, scaled down with the limits. benchmarks/large_traces.py runs it at full size."""
+    monkeypatch.setattr(collect, "MAX_DETAIL_EVENTS", 500)
+    monkeypatch.setattr(timeline, "MAX_EVENTS", 100)
+    monkeypatch.setattr(source, "CHUNK_BYTES", 1 << 15)
+    sizes = []
+    for operators in (2_000, 20_000):
+        events = [x("aten::add", "cpu_op", n, 0.5, note="x" * 200) for n in range(operators)]
+        path = save(
+            tmp_path / "trace", [*events, *launched("last", operators, operators + 9, 7, 1)]
+        )
+        tracemalloc.start()
+        trace = read_trace(path)
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        result = judge_traces("huge", trace)
+        write_report(tmp_path / "report.html", [result], lambda _, t=trace: [("trace", t)], {})
+        page = (tmp_path / "report.html").read_text()
+        assert result.time_us == 7
+        assert f"{operators - 500:,} operators" in page
+        assert "Only the longest 100" in page
+        sizes.append((peak_bytes, len(page)))
+    assert all(large < 1.5 * small for small, large in zip(*sizes, strict=True))

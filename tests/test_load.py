@@ -1,0 +1,56 @@
+"""opprof.load: another tool's trace under budgets and baselines."""
+
+import shutil
+from pathlib import Path
+
+from trace_samples import kineto, save, swimlane
+
+LOAD = """
+    @pytest.mark.perf(budget_us=setting("BUDGET_US", 1000))
+    def test_step(opprof):
+        m = opprof.load("trace.json")
+        if opprof.enabled and setting("KERNELS", 0):
+            assert m.kernel_count == setting("KERNELS")
+"""
+
+
+def test_a_fixed_file_is_gated_and_never_called_confirmed(project):
+    project.write(LOAD)
+    save(project.path / "trace.json", kineto())
+    stored = project.update(runs=5, KERNELS=2).only
+    assert (stored["stored"], stored["processes"], stored["device"]) == (True, 1, "cuda")
+    assert (stored["time_us"], stored["flops"]) == (400, 2 * 64 * 32 * 16)
+    assert project.check().only["verdict"] == "unchanged"
+    assert project.check(BUDGET_US=399).only["verdict"] == "over_budget"
+    save(project.path / "trace.json", kineto(gemm_us=500))
+    slower = project.check(runs=5).only
+    assert (slower["verdict"], slower["culprits"][0]["op"]) == ("regressed", "aten::mm")
+    assert "unconfirmed" in slower["reason"]
+
+
+def test_one_step_is_said_to_be_too_few(project):
+    project.write(LOAD)
+    save(project.path / "trace.json", swimlane([(1, 0, 50, "add"), (2, 10, 50, "add")]))
+    assert project.update().only["time_us"] == 60
+    assert "too few steps for statistics" in project.check().text
+
+
+def test_a_trace_that_the_test_records_is_recorded_again_in_each_process(project):
+    shutil.copy(Path(__file__).with_name("trace_samples.py"), project.path)
+    project.write("""
+        from trace_samples import save, swimlane
+
+        def test_step(opprof, tmp_path):
+            task_us = 100 * setting("SLOW") + 0.01 * IN_REPLICA
+            opprof.load(save(tmp_path / "trace.json", swimlane([(1, 0, task_us, "add")])))
+    """)
+    assert project.update(runs=3).only["processes"] == 3
+    assert "confirmed in 2 processes" in project.check(runs=3, SLOW=1.5).only["reason"]
+
+
+def test_a_bad_file_fails_its_test_and_is_not_read_without_the_flag(project):
+    project.write(LOAD)
+    project.run().outcome.assert_outcomes(passed=1)
+    run = project.update()
+    assert (run.ret, run.only["verdict"], project.baselines()) == (1, "unmeasured", {})
+    assert "trace.json: No such file" in run.text
