@@ -26,7 +26,8 @@ def project(pytester, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("OPPROF_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    for name in ("CI", "GITHUB_ACTIONS", "KINETO_LOG_LEVEL"):
+    outer = [name for name in os.environ if name.startswith("PYTEST_XDIST_")]
+    for name in ("CI", "GITHUB_ACTIONS", "KINETO_LOG_LEVEL", *outer):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.delitem(sys.modules, "fake_time", raising=False)
 

@@ -10,13 +10,13 @@ import pytest
 
 from pytest_opprof.record.clock import Clock
 
-_now_ns = 0
+now_ns = 0
 _noise = random.Random(0)
 
 
 def spend(time_us):
-    global _now_ns
-    _now_ns += round(time_us * 1000 * _noise.lognormvariate(0, 0.002))
+    global now_ns
+    now_ns += round(time_us * 1000 * _noise.lognormvariate(0, 0.002))
 
 
 def setting(name, default=1.0):
@@ -27,7 +27,7 @@ def setting(name, default=1.0):
 def install(monkeypatch):
     _noise.seed(0)
     for name in ("wall_ns", "thread_ns", "process_ns"):
-        monkeypatch.setattr(Clock, name, staticmethod(lambda: _now_ns))
+        monkeypatch.setattr(Clock, name, staticmethod(lambda: now_ns))
     monkeypatch.setattr(Clock, "delay_ns", lambda self: 0)
 
 

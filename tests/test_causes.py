@@ -6,7 +6,7 @@ import pytest
 
 MODEL = """\
 import os
-import torch
+import fake_time, torch
 import torch.nn.functional as F
 from torch import nn
 from fake_time import spend
@@ -15,7 +15,7 @@ PLANT = os.environ.get("PLANT")
 KEPT = []
 
 def validate():
-    spend(900 if PLANT == "python" else 100)
+    fake_time.now_ns += 900_000 if PLANT == "python" else 100_000
 
 class Attention(nn.Module):
     def __init__(self):

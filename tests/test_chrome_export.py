@@ -30,6 +30,7 @@ def test_the_header_has_what_other_tools_look_for_and_nothing_private():
     header = json.loads(data)
     del header["traceEvents"]
     assert header == {
+        "opprofDevice": "cuda",
         "schemaVersion": 1,
         "deviceProperties": [{"id": 0, "name": "Example GPU"}],
         "distributedInfo": {"rank": 0, "world_size": 1},

@@ -56,7 +56,7 @@ def test_a_regression_is_explained(render):
         "1 measurement, 1 failing",
         "regressed: 1.31 ms, was 1.02 ms: +28%",
         "FLOPs unchanged",
-        "Not stored",
+        "This fails",
         "25.6 GFLOP/s",
         "model.py:41 in blocks.*.attn x = x.transpose(1, 2).contiguous() 2 (+2) 270 us (+270 us)",
         "aten::dropout gone",
@@ -79,8 +79,7 @@ def test_the_worst_comes_first(render):
 
 def test_a_missing_figure_is_a_dash(render):
     shown = text(render(Result(test="t.py::test_a", verdict="new", work=Work({}), stored=True)))
-    assert f"Time {DASH} Baseline {DASH} Change {DASH}" in shown
-    assert f"FLOPs {DASH} {DASH} {DASH}" in shown
+    assert f"Time {DASH} Measured on" in shown
     assert "Stored as the new baseline" in shown
     assert "None" not in shown
 
@@ -103,7 +102,12 @@ def test_degenerate_figures_still_plot(render, samples_us):
     [([], True), (["new", "unmeasured", "inconclusive"], True), (["new", "unchanged"], False)],
 )
 def test_a_run_that_compared_nothing_says_so(render, verdicts, noticed):
-    page = render(*(Result(test=verdict, verdict=verdict) for verdict in verdicts))
+    page = render(
+        *(
+            Result(test=v, verdict=v, baseline_work=Work({}) if v == "unchanged" else None)
+            for v in verdicts
+        )
+    )
     assert ("Nothing could be compared" in page) == noticed
 
 

@@ -1,5 +1,6 @@
 """Other plugins, and pytest's own ways to run."""
 
+import json
 import os
 import subprocess
 import sys
@@ -46,9 +47,11 @@ def test_pytest_benchmark_and_opprof_in_one_test(project):
             opprof(spend, 1000)
             benchmark.pedantic(torch.ones, args=(8,), rounds=3)
     """)
-    run = project.update("-p", "benchmark", subprocess=True)
+    run = project.update("-p", "benchmark", "--benchmark-json=b.json", subprocess=True)
     assert (run.ret, run.only["stored"]) == (0, True)
-    assert "benchmark: 1 tests" in run.text
+    assert (
+        json.loads((project.path / "b.json").read_text())["benchmarks"][0]["stats"]["rounds"] == 3
+    )
 
 
 def test_a_rerun_gives_one_result_and_stores_only_what_passed(project):
@@ -85,6 +88,7 @@ def test_asyncio(project):
         async def test_body():
             await work()
     """)
+    project.pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
     assert project.update("-p", "asyncio").ret == 0
     run = project.check("-p", "asyncio", SLOW=2, runs=2)
     assert run.verdicts == {"test_loop": "regressed", "test_body": "regressed"}
@@ -170,7 +174,7 @@ def test_a_crashing_worker_loses_only_its_own_test(recorded):
 
 
 def test_socket_workers_with_folders_of_their_own(recorded, tmp_path):
-    servers, args = [], ["--dist=load", "--rsyncdir=.", "--rsyncignore=baselines"]
+    servers, args = [], [".", "--dist=load", "--rsyncdir=.", "--rsyncignore=baselines"]
     code = (
         "import sys, execnet; from execnet.script import socketserver as s;"
         "model = s.execmodel = execnet.gateway_base.get_execmodel('thread');"

@@ -44,7 +44,8 @@ def test_the_execution_trace_observer(project):
         def test_step(opprof):
             observer = torch.profiler.ExecutionTraceObserver().register_callback("graph.json")
             x = torch.ones(8, 8)
-            opprof.measure(lambda: (spend(1000), x @ x), profiler={"execution_trace_observer": observer})
+            options = {"execution_trace_observer": observer}
+            opprof.measure(lambda: (spend(1000), x @ x), profiler=options)
     """)
     assert project.check().only["flops"] == 1024
     nodes = json.loads((project.path / "graph.json").read_text())["nodes"]

@@ -51,7 +51,8 @@ def kineto(steps=3, gemm_us=300):
 def as_torch_writes(rows):
     """Strings are pasted in unescaped, as torch's exporter pastes them."""
     texts = [
-        f'  {{\n    "ph": "X", "cat": "{row["cat"]}", "name": "{row["name"]}", "pid": {row["pid"]}, '
+        f'  {{\n    "ph": "X", "cat": "{row["cat"]}", "name": "{row["name"]}", '
+        f'"pid": {row["pid"]}, '
         f'"tid": {row["tid"]},\n    "ts": {row["ts"]}, "dur": {row["dur"]},\n'
         f'    "args": {json.dumps(row["args"]).replace("Infinity", "inf")}\n  }}'
         for row in rows

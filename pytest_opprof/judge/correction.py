@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from statistics import median
 
 import numpy as np
 
 from pytest_opprof.judge.scores import log_spread, real_score
-from pytest_opprof.judge.statistics import Score, median_score
+from pytest_opprof.judge.statistics import Score, median_score, quantiles
 from pytest_opprof.trace.timing import Timing, probe_us, steps_us
 
-# Below this the probes' own scatter is larger than what they would remove.
-_DEAD_ZONE = 0.08
 # Steps follow the probes loosely, so this much of any correction counts as error.
-_DOUBT = 0.35
+_DOUBT = 0.25
 # Samples whose probes are this close met the core in one state.
-_ALIKE = 1.15
+_ALIKE = 1.25
+# Strangers that crowd the cache escape the probes, but make a step scatter as well as slow.
+_DOUBT_OF_SCATTER = 0.4
 # A step whose time scatters less than this is paced by a clock, not by the core.
 _CLOCK_BOUND_SPREAD = 0.01
 # Probes drift up to 2.2 times apart by themselves; tracemalloc parts them 4.7 times.
@@ -38,7 +39,7 @@ def disagreement(new: Sequence[Timing], old: Sequence[Timing]) -> str | None:
     """Why the probes show something other than a faster or slower core, if they do."""
     reference = _reference(new, old)
     ratios = {
-        name: float(np.median([np.median(s.probes_us[name]) for s in new])) / usual_us
+        name: median(median(s.probes_us[name]) for s in new) / usual_us
         for name, usual_us in reference.items()
     }
     if not ratios or max(ratios.values()) <= _DISAGREEMENT * min(ratios.values()):
@@ -69,7 +70,7 @@ def _in_one_state(
 
 def _reference(new: Sequence[Timing], old: Sequence[Timing]) -> dict[str, float]:
     names = [name for name in old[0].probes_us if all(name in s.probes_us for s in (*new, *old))]
-    return {name: float(np.median([np.median(s.probes_us[name]) for s in old])) for name in names}
+    return {name: median(median(s.probes_us[name]) for s in old) for name in names}
 
 
 def _slowness(sample: Timing, reference: dict[str, float]) -> np.ndarray:
@@ -87,9 +88,9 @@ def _follows_probes(old: Sequence[Timing], reference: dict[str, float]) -> bool:
 
 def _corrected(sample: Timing, reference: dict[str, float]) -> Score:
     slowness = _slowness(sample, reference)
-    slowness[np.abs(slowness) < _DEAD_ZONE] = 0
     net_us = np.array(steps_us(sample, "wall_us"))
     cpu_us = np.clip(sample.cpu_us, 0, net_us)
     score = median_score(np.log(net_us - cpu_us + cpu_us / np.exp(slowness)))
-    correction = score.value - float(np.median(np.log(net_us)))
-    return Score(score.value, score.error, _DOUBT * correction)
+    low, middle, high = quantiles(np.log(net_us), (0.25, 0.5, 0.75))
+    correction = score.value - middle
+    return Score(score.value, score.error, _DOUBT * correction - _DOUBT_OF_SCATTER * (high - low))

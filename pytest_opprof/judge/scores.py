@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from statistics import median
 
 import numpy as np
 
-from pytest_opprof.judge.statistics import Score, median_score
+from pytest_opprof.judge.statistics import Score, median_score, quantiles
 from pytest_opprof.trace.timing import Timing, steps_us
 
 # Fewer steps than this, as in many a trace file, show nothing of their own spread.
@@ -16,7 +17,7 @@ _CONTENDED_SHARE = 0.1
 
 
 def median_us(samples: Sequence[Timing], metric: str) -> float:
-    return float(np.median([np.median(steps_us(sample, metric)) for sample in samples]))
+    return median(median(steps_us(sample, metric)) for sample in samples)
 
 
 def real_score(sample: Timing, metric: str) -> Score:
@@ -38,7 +39,7 @@ def _score(logs: np.ndarray) -> Score:
 
 
 def log_spread(values: Sequence[float] | np.ndarray) -> float:
-    low, high = np.quantile(np.log(values), [0.1, 0.9])
+    low, high = quantiles(np.log(values), (0.1, 0.9))
     return float(high - low)
 
 

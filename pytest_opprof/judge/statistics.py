@@ -68,8 +68,14 @@ class Estimate:
         return math.exp(low), math.exp(high)
 
 
+def quantiles(values: Sequence[float] | np.ndarray, shares: Sequence[float]) -> list[float]:
+    """As np.quantile, which takes ten times as long on so few values."""
+    ranks = [share * (len(values) - 1) for share in shares]
+    return [float(one) for one in np.interp(ranks, np.arange(len(values)), np.sort(values))]
+
+
 def median_score(logs: Sequence[float] | np.ndarray) -> Score:
-    low, middle, high = np.quantile(logs, [0.25, 0.5, 0.75])
+    low, middle, high = quantiles(logs, (0.25, 0.5, 0.75))
     # For normal data: sigma is IQR / 1.349, and a median's error 1.253 sigma / sqrt(n).
     return Score(float(middle), float(0.929 * (high - low) / math.sqrt(len(logs))))
 

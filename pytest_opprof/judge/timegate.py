@@ -13,8 +13,8 @@ from pytest_opprof.judge.statistics import Estimate, Noise, difference, mean_of
 
 STORED_TOLERANCE = 0.10
 PAIRED_TOLERANCE = 0.05
-RUN_ERROR_RATE = 0.05
-_FEWEST_TESTS = 10  # so that a test run on its own is held to 0.5% too
+RUN_ERROR_RATE = 0.10
+_FEWEST_TESTS = 20  # so that a test run on its own is held to 0.5% too
 BUSY_MACHINE = (
     "the steps waited for a core so often that their time may read too low; try a quieter machine"
 )

@@ -16,7 +16,7 @@ from statistics import geometric_mean
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.probes import Probes
 
-_CALM = 1.2  # times the best reading
+_CALM = 1.35  # times the best reading; the clock alone moves it by up to a quarter
 _LEAST_PATIENCE = 1 / 8
 # A larger machine's cores may differ in kind or in their distance from memory.
 _MOST_CORES_TO_TRY = 4
@@ -46,6 +46,11 @@ class Lulls:
         reading_us = geometric_mean(probes_us.values())
         self.best_us = min(self.best_us, reading_us)
         return reading_us <= _CALM * self.best_us
+
+    def check(self, probes: Probes) -> dict[str, float]:
+        """A reading after a step. The first may still show a cache flushed or a core asleep."""
+        probes_us = probes.read_us()
+        return probes_us if self.is_calm(probes_us) else probes.read_us()
 
     def wait(self, probes: Probes) -> dict[str, float]:
         """Returns the last reading, which is calm unless the allowance has run out."""

@@ -23,7 +23,7 @@ _ROUNDS_LIMIT_S = 0.6
 _FEWEST_UNHURRIED_ROUNDS = 5
 _CALM_ROUNDS = 15
 _FEWEST_CALM_ROUNDS = 4
-_CALM_LIMIT_S = 1.5
+_CALM_LIMIT_S = 1.2
 _DRIFT = 1.25
 _EXTRA_WINDOWS = 3
 
@@ -93,7 +93,7 @@ class Pacer:
         if not self._lulls or not self._lulls.patient or spent_s > _CALM_LIMIT_S:
             return True
         wanted = _CALM_ROUNDS if spent_s < _ROUNDS_LIMIT_S else _FEWEST_CALM_ROUNDS
-        return len(self._calm(rounds)) >= wanted or count >= 5 * _ROUNDS
+        return len(self._calm(rounds)) >= wanted or count >= 3 * _ROUNDS
 
     def _calm(self, rounds: Sequence[Round]) -> list[Round]:
         """Chosen by the probes on both sides of a round, and never by its own time."""

@@ -83,9 +83,10 @@ class Recorder:
         """May be closed at any step; `recording` then holds what was finished."""
         recording = self.recording
         if steps := self.plan.max_steps:
+            reserved = explain.fewest_steps(self.plan) if self._explains else 0
             spare = steps - self.plan.scheduled_steps - _FEWEST_TIMED_BEFORE_EXPLAINING
             for stepper in self._steppers:
-                stepper.limit = steps - explain.STEPS * (self._explains and spare >= explain.STEPS)
+                stepper.limit = steps - reserved if spare >= reserved else steps
         try:
             with torch_threads(self.plan.threads), steady_allocator():
                 recording.threads = torch.get_num_threads()

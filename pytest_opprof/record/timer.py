@@ -91,7 +91,7 @@ class Timer:
                 batch,
                 (self.clock.wall_ns() - probed_ns) / 1000,
                 stepper.done,
-                self._probes.read_us() if lulls else {},
+                lulls.check(self._probes) if lulls else {},
             )
         )
         # The first rounds stay single steps, in case the items are few.

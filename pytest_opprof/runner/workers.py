@@ -18,6 +18,11 @@ class BaselineServer:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
+        remote = not node.gateway.spec.popen or node.gateway.spec.chdir
+        named = node.config.args_source == pytest.Config.ArgsSource.ARGS
+        if remote and node.nodemanager.roots and not named:
+            # The worker's rootdir would be the folder above, and no id would find its baseline.
+            raise pytest.UsageError("with --rsyncdir, name the tests to run, as in `pytest .`")
         channel = node.gateway.newchannel()
         channel.setcallback(lambda test: channel.send(self._answer(test)))
         node.workerinput[_CHANNEL_KEY] = channel

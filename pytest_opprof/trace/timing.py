@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from statistics import geometric_mean, median
+import math
+from statistics import median
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -36,7 +37,8 @@ def steps_us(sample: Timing, metric: str) -> list[float]:
 
 def probe_us(sample: Timing) -> float | None:
     """One figure for how fast the core was during the sample."""
-    return geometric_mean(map(median, sample.probes_us.values())) if sample.probes_us else None
+    medians_us = [median(column) for column in sample.probes_us.values()]
+    return math.prod(medians_us) ** (1 / len(medians_us)) if medians_us else None
 
 
 def joined(first: Timing, second: Timing) -> Timing:

@@ -12,10 +12,12 @@ from pytest_opprof.record.stepper import Stepper, Steps
 
 __tracebackhide__ = True
 
-#: The fewest steps that explaining takes.
-STEPS = 2
 _MOST_EVENTS_PER_STEP = 200_000
 _SLOW_STEP_US = 50_000
+
+
+def fewest_steps(plan: Plan) -> int:
+    return 2 + bool(plan.lines)
 
 
 def explain(

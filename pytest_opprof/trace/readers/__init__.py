@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_opprof.trace.model import Trace
 from pytest_opprof.trace.readers import ascend, ascend_csv, generic, kineto, pypto
-from pytest_opprof.trace.readers.collect import collect
+from pytest_opprof.trace.readers.collect import collect_rows
 from pytest_opprof.trace.readers.folders import find_trace
 from pytest_opprof.trace.readers.rows import RowStream
 from pytest_opprof.trace.readers.source import BadTrace, read_chunks
@@ -38,7 +38,7 @@ def _read(chunks: Iterator[bytes], lanes: Sequence[str]) -> Trace:
     if not first.startswith((b"{", b"[")):
         trace = ascend_csv.read(chunks)
     else:
-        found = collect(RowStream(chunks))
+        found = collect_rows(RowStream(chunks))
         dialect = next((one for one in (ascend, pypto, kineto) if one.recognises(found)), None)
         if dialect is None:
             return generic.finish(found, lanes)

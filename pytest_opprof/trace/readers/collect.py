@@ -97,7 +97,7 @@ class Collected:
             )
 
 
-def collect(stream: RowStream) -> Collected:
+def collect_rows(stream: RowStream) -> Collected:
     collector = _Collector()
     for rows in stream:
         collector.add(rows)
