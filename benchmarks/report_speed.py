@@ -69,7 +69,7 @@ def make_trace(steps: int, events_per_step: int, noise: random.Random) -> Trace:
 def make_result(number: int, noise: random.Random) -> Result:
     def work() -> Work:
         ops = [
-            Row(f"aten::operator_{n}", 2, noise.uniform(5, 90), 10**6, 4096, "[8, 128, 512]")
+            Row(f"aten::operator_{n}", 2, noise.uniform(5, 90), 10**6, 4096, shape="[8, 128, 512]")
             for n in range(25)
         ]
         kernels = [Row(f"kernel_{n}", 2, noise.uniform(5, 90)) for n in range(25)]

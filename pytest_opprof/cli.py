@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pytest_opprof.analysis.summary import summarise
 from pytest_opprof.report import summary, trends
+from pytest_opprof.report.privacy import without_host
 from pytest_opprof.trace.model import Trace
 from pytest_opprof.trace.readers import BadTrace, read_trace
 
@@ -99,11 +100,11 @@ def _diff(args: argparse.Namespace) -> int:
 
     _protect(args.html, [args.old, args.new])
     old, new = (read_trace(path, args.lanes) for path in (args.old, args.new))
-    result = judge_traces(args.new.name, new, old, args.tolerance)
+    result = judge_traces(_name(args.new), new, old, args.tolerance)
     if args.html:
         from pytest_opprof.report.html import write_report
 
-        traces = [(f"new: {args.new.name}", new), (f"old: {args.old.name}", old)]
+        traces = [(f"new: {_name(args.new)}", new), (f"old: {_name(args.old)}", old)]
         write_report(args.html, [result], lambda _: traces, {"traces": "old against new"})
     _print(to_json([result]) if args.json else "\n  ".join(explanation(result)) + "\n")
     if result.verdict == "unmeasured":
@@ -118,7 +119,7 @@ def _report(args: argparse.Namespace) -> int:
     _protect(args.html, args.traces)
     traces: dict[str, Trace] = {}
     for number, path in enumerate(args.traces, 1):
-        name = Path(os.path.abspath(path)).name
+        name = _name(path)
         traces[f"{name} ({number})" if name in traces else name] = read_trace(path, args.lanes)
     results = [judge_traces(name, trace) for name, trace in traces.items()]
     write_report(
@@ -131,6 +132,10 @@ def _report(args: argparse.Namespace) -> int:
 def _trend(args: argparse.Namespace) -> int:
     _print(trends.convert(args.results, args.format))
     return _FINE
+
+
+def _name(path: Path) -> str:
+    return without_host(Path(os.path.abspath(path)).name).encode(errors="replace").decode()
 
 
 def _protect(output: Path | None, inputs: Sequence[Path]) -> None:

@@ -81,6 +81,10 @@ GENERATE = """
             for length in range(20, 40):
                 spend(100 if CACHE else 200)
                 tokens[length - 1 if CACHE else 0 : length] @ weight
+            # Bystanders, as in transformers: a mask is checked, and has another dtype.
+            mask = tokens[0, :2].long() if not CACHE else tokens[0, :2]
+            mask.sum()
+            CACHE or bool(mask[0])
 
         opprof(generate)
 """

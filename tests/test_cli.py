@@ -86,6 +86,14 @@ def test_report(opprof, tmp_path):
     assert "Nothing could be compared" not in page
 
 
+def test_a_report_has_no_host_name_and_nobodys_home(opprof, tmp_path):
+    name = "gpubox_4242.1736408883000000000.pt.trace.json"
+    opprof("report", name, "--html=r.html", **{name: launched("/home/ada/k.cu", 0, 5, 5, 1)})
+    page = (tmp_path / "r.html").read_text()
+    assert "~/k.cu" in page
+    assert "gpubox" not in page
+
+
 @pytest.mark.parametrize(
     ("args", "cause"),
     [

@@ -56,7 +56,7 @@ def test_a_regression_is_explained(render):
         "1 measurement, 1 failing",
         "regressed: 1.31 ms, was 1.02 ms: +28%",
         "FLOPs unchanged",
-        "This fails",
+        "in 3 processes fails",
         "25.6 GFLOP/s",
         "model.py:41 in blocks.*.attn x = x.transpose(1, 2).contiguous() 2 (+2) 270 us (+270 us)",
         "aten::dropout gone",

@@ -34,7 +34,17 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shutil.copy(Path(__file__).with_name("suite.py"), folder / "test_suite.py")
-        pytest = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-p", "no:randomly"]
+        pytest = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=no",
+            "-p",
+            "no:randomly",
+            "-p",
+            "no:asyncio",
+        ]
         subprocess.run([*pytest, "--opprof-update"], cwd=folder, check=True)
         flags = ["--opprof", "--junitxml=junit.xml", "--opprof-json=results.json"]
         subprocess.run([*pytest, *flags], cwd=folder, env={**os.environ, "PLANTED": "1"})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -22,13 +23,15 @@ class Cause(enum.Enum):
 
 
 class Bubble(Struct, gc=False):
-    start_ns: int
     before: Event  # the work that ends it
-    parts_ns: dict[Cause, int]
+    host_late_ns: int
+    other_lane_ns: int
+    launch_gap_ns: int
+    unknown_ns: int
 
     @property
     def dur_ns(self) -> int:
-        return self.before.start_ns - self.start_ns
+        return self.host_late_ns + self.other_lane_ns + self.launch_gap_ns + self.unknown_ns
 
 
 def find_bubbles(
@@ -38,22 +41,15 @@ def find_bubbles(
     free_ns = None
     for event in sorted(work, key=lambda one: one.start_ns):
         if free_ns is not None and event.start_ns > free_ns:
-            parts_ns = _split(free_ns, event, launches.get(event.correlation), ends_ns)
-            yield Bubble(free_ns, event, {cause: ns for cause, ns in parts_ns.items() if ns})
+            yield _split(free_ns, event, launches.get(event.correlation), ends_ns)
         free_ns = event.end_ns if free_ns is None else max(free_ns, event.end_ns)
 
 
-def total_by_cause_ns(bubbles: Iterable[Bubble]) -> dict[Cause, int]:
-    totals_ns = dict.fromkeys(Cause, 0)
-    for bubble in bubbles:
-        for cause, part_ns in bubble.parts_ns.items():
-            totals_ns[cause] += part_ns
-    return totals_ns
+def total_by_cause_ns(bubbles: Sequence[Bubble]) -> dict[Cause, int]:
+    return {cause: sum(map(attrgetter(f"{cause.value}_ns"), bubbles)) for cause in Cause}
 
 
-def _split(
-    free_ns: int, event: Event, launch: Event | None, ends_ns: Sequence[int]
-) -> dict[Cause, int]:
+def _split(free_ns: int, event: Event, launch: Event | None, ends_ns: Sequence[int]) -> Bubble:
     """The lane waits first for the launch, then for other lanes, then for the scheduler."""
     start_ns = event.start_ns
     launched_ns = min(max(free_ns, launch.end_ns), start_ns) if launch else free_ns
@@ -66,8 +62,5 @@ def _split(
         if last_ns > launched_ns and start_ns - last_ns < last_ns - launched_ns:
             ready_ns = last_ns
     known = launch or event.ready_ns is not None or start_ns - ready_ns <= _LAUNCH_GAP_NS
-    return {
-        Cause.HOST_LATE: launched_ns - free_ns,
-        Cause.OTHER_LANE: ready_ns - launched_ns,
-        Cause.LAUNCH_GAP if known else Cause.UNKNOWN: start_ns - ready_ns,
-    }
+    rest_ns = (start_ns - ready_ns, 0) if known else (0, start_ns - ready_ns)
+    return Bubble(event, launched_ns - free_ns, ready_ns - launched_ns, *rest_ns)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from statistics import median_low
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pytest_opprof.analysis.culprits import Culprit, find_culprits, pair_rows
 from pytest_opprof.analysis.rows import sort_into, total
@@ -34,15 +35,18 @@ def diagnose(old: Work, new: Work, metric: str | None, slower_by_us: float) -> D
     causes = [
         *(f"graph break: {text}" for text in new.break_reasons if _is_new(text, old.break_reasons)),
         *(f"recompiled: {text}" for text in new.recompile_reasons if metric == "recompiles"),
-        *_dtype(pairs),
+        # Among many other changes, a mask's or an index's dtype is beside the point.
+        *_dtype(pairs if any(one.changed("dtype") for one in culprits[:_MOST_NAMES]) else []),
         *_grad_mode(pairs),
     ]
     if not causes:
-        causes += [*_replaced(old.ops, new.ops), *_shapes(culprits)]
+        causes += [*_shapes(culprits), *_replaced(old.ops, new.ops)]
     causes += _memory(pairs, metric)
     if metric.endswith("_us") and (python := _python(old, new, slower_by_us, pairs)):
         function = f"{python.row.name} at {python.row.source}"
         causes.append(f"the time went outside operators, into Python: {function}")
+        # The baseline lists only its slowest functions, so this one need not be new.
+        python.old = python.old or replace(python.row, time_us=0.0)
         causes += _slowest_line(old, new)
         culprits = [python, *(one for one in culprits if one.work_changed)]
     return Diagnosis(causes, culprits)

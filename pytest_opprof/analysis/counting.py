@@ -9,9 +9,9 @@ from statistics import median_low
 
 from msgspec import Struct
 
-from pytest_opprof.analysis.operators import is_sync, tabulate
+from pytest_opprof.analysis.operators import tabulate
 from pytest_opprof.analysis.rows import per_step
-from pytest_opprof.analysis.steps import Step, split_steps
+from pytest_opprof.analysis.steps import Step, split_steps, sync_finder
 from pytest_opprof.analysis.tree import nest
 from pytest_opprof.analysis.work import Count, Work
 from pytest_opprof.trace import labels
@@ -62,7 +62,7 @@ def count_steps(by_cycle: list[list[Step]], *, has_kernels: bool, has_memory: bo
             sum(event.kind is Kind.KERNEL for event in step.device) if has_kernels else table.calls
             for step, table in zip(steps, tables, strict=True)
         ],
-        "syncs": [sum(is_sync(e, on_device=has_kernels) for e in step.host) for step in steps],
+        "syncs": [sum(map(sync_finder(step), step.host)) for step in steps],
         "graph_breaks": [len(reasons) for reasons in breaks],
     }
     if has_memory:

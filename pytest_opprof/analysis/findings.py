@@ -136,7 +136,7 @@ def _short_tasks(lanes: Swimlanes) -> Finding | None:
     work = [event for use in lanes.lanes for event in use.work]
     short = [event for event in work if event.dur_ns < _SHORT_TASK_NS]
     scheduling_ns = sum(
-        min(bubble.dur_ns - bubble.parts_ns.get(Cause.OTHER_LANE, 0), _MOST_SCHEDULING_NS)
+        min(bubble.dur_ns - bubble.other_lane_ns, _MOST_SCHEDULING_NS)
         for bubble in lanes.stalls
         if bubble.before.dur_ns < _SHORT_TASK_NS
     )

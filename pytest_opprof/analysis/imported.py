@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from pytest_opprof.analysis.counting import Counted, count_steps
 from pytest_opprof.analysis.intervals import span_ns
 from pytest_opprof.analysis.steps import Step, split_steps, whole_as_step
@@ -35,11 +37,19 @@ def count_trace(trace: Trace) -> tuple[Counted, Timing]:
         if not on_device:
             del counts["kernel_count"]
     counted.notes[:0] = notes
-    wall_us = [max(_wall_ns(step), 1) / 1000 for step in counted.steps]
+    wall_us = [max(time_ns, 1) / 1000 for time_ns in _paces_ns(counted.steps)]
     idle = [0.0] * len(wall_us)
     return counted, Timing(wall_us, idle, list(idle), device_us=counted.device_us)
 
 
-def _wall_ns(step: Step) -> int:
-    """Nothing synchronised the step, so whichever of host and device took longer sets the pace."""
-    return max(step.range.dur_ns, span_ns(step.device))
+def _paces_ns(steps: list[Step]) -> Iterator[int]:
+    """Nothing synchronised the steps, so whichever of host and device took longer sets the pace."""
+    done_ns = None
+    for step in steps:
+        device_ns = span_ns(step.device)
+        if step.device:
+            end_ns = max(event.end_ns for event in step.device)
+            # On several streams, one step starts while the last is still running.
+            device_ns = device_ns if done_ns is None else min(device_ns, end_ns - done_ns)
+            done_ns = end_ns
+        yield max(step.range.dur_ns, device_ns)

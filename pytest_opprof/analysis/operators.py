@@ -13,7 +13,7 @@ from pytest_opprof.analysis.flops import count_flops
 from pytest_opprof.analysis.intervals import length_ns, union
 from pytest_opprof.analysis.memory import Ledger, live_at_peak, still_live
 from pytest_opprof.analysis.rows import group
-from pytest_opprof.analysis.steps import Step
+from pytest_opprof.analysis.steps import Step, sync_finder
 from pytest_opprof.analysis.tree import Node, nest
 from pytest_opprof.analysis.work import Row
 from pytest_opprof.trace import labels
@@ -51,12 +51,6 @@ def tabulate(step: Step, *, on_device: bool) -> Tables:
     )
 
 
-def is_sync(event: Event, *, on_device: bool) -> bool:
-    if on_device:
-        return event.kind is Kind.LAUNCH and "Synchronize" in event.name
-    return event.name == "aten::_local_scalar_dense"
-
-
 def _user_calls(node: Node, costs: _Costs) -> Iterator[Row]:
     """The outermost operators. Regions and compiled code are looked into, not counted whole."""
     event = node.event
@@ -80,6 +74,7 @@ def _user_calls(node: Node, costs: _Costs) -> Iterator[Row]:
 class _Costs:
     def __init__(self, step: Step, on_device: bool) -> None:
         self._on_device = on_device
+        self._is_sync = sync_finder(step)
         self._started: dict[int, list[Event]] = defaultdict(list)
         for event in step.device:
             if event.correlation:
@@ -104,7 +99,7 @@ class _Costs:
             allocated_bytes=self._allocated.during(event),
             peak_bytes=self._at_peak.during(event),
             kept_bytes=self._kept.during(event),
-            syncs=sum(is_sync(one, on_device=self._on_device) for one in inner),
+            syncs=sum(map(self._is_sync, inner)),
             # torch numbers an operator only in grad mode.
             grad=event.sequence >= 0 and not event.name.startswith(BACKWARD),
             shape=shape,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from pytest_opprof.analysis.intervals import Finder, length_ns, span_ns, union
@@ -27,6 +29,15 @@ class Step(Struct):
     @property
     def lost_kernels(self) -> int:
         return count_lost(self.host, self.device)
+
+
+def sync_finder(step: Step) -> Callable[[Event], bool]:
+    """A synchronising call, where the trace has runtime calls; elsewhere, a scalar read."""
+    if step.device and any(
+        e.kind is Kind.LAUNCH and e.name != labels.IMPLIED_LAUNCH for e in step.host
+    ):
+        return lambda event: event.kind is Kind.LAUNCH and "Synchronize" in event.name
+    return lambda event: event.name == "aten::_local_scalar_dense"
 
 
 def whole_as_step(trace: Trace) -> Step:

@@ -54,7 +54,12 @@ def analyse(trace: Trace, work: Iterable[Event] | None = None) -> Swimlanes | No
     for event in work:
         by_lane[event.lane].append(event)
         unit = event.lane if trace.lanes_are_cores else trace.lanes[event.lane].process
-        by_unit[unit].append(event)
+        if event.kind is not Kind.COLLECTIVE:
+            by_unit[unit].append(event)
+    # Collectives are listed apart from the device that they keep busy.
+    collectives = [event for event in work if event.kind is Kind.COLLECTIVE]
+    for own in by_unit.values():
+        own += collectives
     lanes = []
     for index, lane in enumerate(trace.lanes):
         own = by_lane.get(index, [])
@@ -80,8 +85,10 @@ def is_compute(event: Event) -> bool:
     return event.kind is Kind.KERNEL and not is_communication(event)
 
 
-def exposed_ns(events: Iterable[Event], compute: list[Event]) -> int:
+def exposed_ns(events: list[Event], compute: list[Event]) -> int:
     """How long `events` ran while nothing in `compute` did."""
+    if not events:
+        return 0
     return length_ns(union([*events, *compute])) - length_ns(union(compute))
 
 

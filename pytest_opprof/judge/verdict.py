@@ -18,7 +18,7 @@ from pytest_opprof.trace.timing import steps_us
 
 _MOST_CULPRITS = 10
 _MOST_TELLING: tuple[str | None, ...] = (
-    *("recompiles", "graph_breaks", "syncs", "retained_bytes", "flops", "allocated_bytes"),
+    *("recompiles", "graph_breaks", "flops", "syncs", "retained_bytes", "allocated_bytes"),
     *("peak_bytes", "kernel_count", "time_us", "wall_us"),
 )
 

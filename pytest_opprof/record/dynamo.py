@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from pytest_opprof.record.plan import Recording
 from pytest_opprof.trace import labels
 from pytest_opprof.trace.model import Trace
 
@@ -35,7 +36,25 @@ def abandoned_frames(count: int) -> list[str]:
     ]
 
 
-def recompile_reasons(count: int) -> list[str]:
+class RecompileWatch:
+    """Notes in a recording the steps by which something was compiled again, and why."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._frames: int | None = None
+
+    def check(self, steps_done: int) -> None:
+        if not steps_done:  # the first step is expected to compile
+            return
+        frames = frames_compiled()
+        if self._frames is not None and frames > self._frames:
+            self._recording.compiled_at.append(steps_done)
+            reasons = self._recording.recompile_reasons
+            reasons += _recompile_reasons(frames - self._frames)[: 3 - len(reasons)]
+        self._frames = frames
+
+
+def _recompile_reasons(count: int) -> list[str]:
     """The guards whose failure caused the last `count` compilations, where torch says."""
     reasons = []
     for frame in _utils().get_compilation_metrics()[-count:]:
@@ -43,7 +62,7 @@ def recompile_reasons(count: int) -> list[str]:
             (getattr(frame, "recompile_reason", None) or "").partition("\n")[0].partition("  #")[0]
         )
         place = f"{frame.co_name} ({Path(frame.co_filename or '').name}:{frame.co_firstlineno})"
-        reasons.append(f"{place}: {re.sub(r'^[0-9/]+: ', '', why)[:200]}" if why else place)
+        reasons.append(f"{place}: {re.sub(r'^[0-9/]+: ', '', why)[:200].strip()}" if why else place)
     return reasons
 
 

@@ -71,12 +71,13 @@ class Recorder:
         self._steppers = [stepper] if reference is None else [stepper, reference]
         self._host = host
         self._profile = profile
+        self._explains = profile and plan.explain
         self._pace = pace
         self._device = Device()
         self._profiler: Profiler | None = None
         self._pacer: Pacer | None = None
         self._collect: Callable[[], object] = lambda: None
-        self._frames: int | None = None
+        self._recompiles = dynamo.RecompileWatch(self.recording)
         self._clock_watch = ClockWatch()
 
     def run(self) -> Steps[None]:
@@ -106,29 +107,11 @@ class Recorder:
             recording.steps = self._stepper.done
             recording.problem = recording.problem or self._conclude()
         if self._explains and not recording.problem:
-            yield from self._explain()
-
-    @property
-    def _explains(self) -> bool:
-        return self._profile and self.plan.explain
-
-    def _explain(self) -> Steps[None]:
-        self._host.say("finding lines and modules")
-        recording, host = self.recording, self._host
-        self._pacer = None
-        self._stepper.limit = self.plan.max_steps or math.inf
-        try:
-            with torch_threads(self.plan.threads), manual_gc():
-                yield from explain.explain(
-                    self.plan, self._stepper, recording, host.rivals, host.code
-                )
-        except OutOfSteps:
-            pass
-        except Exception as error:  # the figures are taken, and only their explanation is lost
-            first_line = str(error).partition("\n")[0][:200]
-            recording.notes.append(
-                f"the extra steps that find lines and modules raised {type(error).__name__}: "
-                f"{first_line}. perf(explain=False) leaves them out"
+            self._host.say("finding lines and modules")
+            self._pacer = None
+            self._stepper.limit = self.plan.max_steps or math.inf
+            yield from explain.explain(
+                self.plan, self._stepper, recording, self._host.rivals, self._host.code
             )
 
     def region(self, name: str) -> AbstractContextManager[object]:
@@ -245,7 +228,7 @@ class Recorder:
             return (yield from profiler.run(self._stepper, between_steps))
         finally:
             self._profiler = None
-            self._note_compilation()
+            self._recompiles.check(self._stepper.done)
 
     def _label(self, trace: Trace) -> Trace:
         trace.device, trace.device_model = self._device.type, self._device.model
@@ -257,7 +240,7 @@ class Recorder:
         starts = rivals.starts
         yield TIMING_BEGINS
         yield from pace(self._new_pacer(clock))
-        self._note_compilation()
+        self._recompiles.check(self._stepper.done)
         if rivals.running or rivals.starts != starts:
             raise Unmeasurable(RIVAL_PROFILER)
 
@@ -275,16 +258,7 @@ class Recorder:
     def _between_steps(self) -> None:
         self._clock_watch.read(self._device)
         self._collect()
-        self._note_compilation()
-
-    def _note_compilation(self) -> None:
-        if self._stepper.done:  # the first step is expected to compile
-            frames = dynamo.frames_compiled()
-            if self._frames is not None and frames > self._frames:
-                self.recording.compiled_at.append(self._stepper.done)
-                reasons = self.recording.recompile_reasons
-                reasons += dynamo.recompile_reasons(frames - self._frames)[: 3 - len(reasons)]
-            self._frames = frames
+        self._recompiles.check(self._stepper.done)
 
     def _conclude(self) -> str | None:
         """Keeps the timed rounds. Says so if there were too few steps."""

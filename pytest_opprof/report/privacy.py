@@ -1,4 +1,4 @@
-"""Keeps the home folder out of a report that will be passed around."""
+"""Keeps home folders and host names out of a report that will be passed around."""
 
 from __future__ import annotations
 
@@ -10,9 +10,18 @@ from msgspec.structs import replace
 
 from pytest_opprof.trace.model import Trace
 
+# A trace file may come from someone else's machine.
+_ANY_HOME = r"(?:/home|/Users|[A-Za-z]:[\\/]+Users)[\\/]+[\w.-]+"
+# torch and torch_npu name their output <host>_<pid>, then a time.
+_WORKER = re.compile(r"^.+_\d+(?=[._]\d{10,}(\.pt\.trace\.json|_ascend_pt))")
+
+
+def without_host(file_name: str) -> str:
+    return _WORKER.sub("worker", file_name)
+
 
 class HomeHider:
-    """Writes `~` for the home folder."""
+    """Writes `~` for a home folder."""
 
     def __init__(self) -> None:
         home = os.path.expanduser("~")
@@ -20,7 +29,7 @@ class HomeHider:
         # Containers often have "/" for a home, which hides nothing.
         folders = {folder.rstrip("/\\") for folder in folders if os.path.dirname(folder) != folder}
         spellings = {folder.replace("\\", sep) for folder in folders for sep in ("\\", "/", "\\\\")}
-        choices = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+        choices = "|".join([*map(re.escape, sorted(spellings, key=len, reverse=True)), _ANY_HOME])
         self._pattern = re.compile(rf"(?<![\w.])(?:{choices})(?![\w-])")
 
     def text(self, text: str) -> str:

@@ -16,7 +16,16 @@ from pytest_opprof.analysis.swimlanes import LaneUse
 from pytest_opprof.analysis.units import format_flops, format_us, plural, printable
 
 _MOST_ROWS = 12
-_LANE_TITLES = ("tasks", "busy", "used", "host late", "other lane", "launch gap", "unknown", "lane")
+_LANE_TITLES = (
+    "tasks",
+    "busy",
+    "used",
+    "idle: host late",
+    "other lane",
+    "launch gap",
+    "unknown",
+    "lane",
+)
 
 
 def to_json(summary: Summary) -> bytes:

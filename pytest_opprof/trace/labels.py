@@ -4,5 +4,7 @@ STEP = "opprof::step"
 SITE = "opprof::site "
 PROFILER_STEP = "ProfilerStep#"
 PAUSED = "opprof::paused"
+# Stands for a launch in a trace that has no runtime calls to rely on.
+IMPLIED_LAUNCH = "torch_to_npu"
 COMPILED_REGION = "Torch-Compiled Region"
 GRAPH_BREAK_ARG = "graph break"

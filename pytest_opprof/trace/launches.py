@@ -11,8 +11,8 @@ def starts_kernel(event: Event) -> bool:
     """Whether this is a runtime call that a kernel must follow."""
     name = event.name
     return (
-        event.kind is Kind.LAUNCH
-        and "Launch" in name
+        "Launch" in name
+        and event.kind is Kind.LAUNCH
         and ("Kernel" in name or "GraphLaunch" in name)
     )
 

@@ -20,6 +20,8 @@ class Kind(enum.Enum):
     COLLECTIVE = "collective"  # communication that is no kernel, as on Ascend
     OTHER = "other"
 
+    __hash__ = object.__hash__  # Enum's own is Python code, and shows in a large trace's time
+
 
 DEVICE_WORK = frozenset({Kind.KERNEL, Kind.COPY, Kind.FILL})
 

@@ -12,14 +12,18 @@ function stackTracks(traces) {
     for (const slice of track.row?.slices ?? []) slice.track = track;
     top += height;
   };
-  for (const trace of traces) {
+  // Every trace's device first: host stacks are deep, and would push it out of sight.
+  const parts = [true, false].flatMap((onDevice) => traces.map((trace) => [trace, onDevice]));
+  for (const [trace, onDevice] of parts) {
+    const lanes = trace.lanes.filter((lane) => lane.onDevice === onDevice);
+    if (onDevice && !lanes.length) continue;
     if (traces.length > 1) add(22, { title: trace.label, isTrace: true });
-    for (const lane of trace.lanes) {
+    for (const lane of lanes) {
       add(22, { title: lane.title });
       for (const row of lane.rows) add(18, { trace, lane, row });
       if (lane.gaps) add(8, { trace, lane, row: lane.gaps, isIdle: true });
     }
-    for (const curve of trace.memory) {
+    for (const curve of onDevice ? [] : trace.memory) {
       add(22, { title: `${curve.name} · peak ${formatBytes(curve.peakBytes)}` });
       add(56, { trace, curve });
     }

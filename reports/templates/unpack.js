@@ -91,7 +91,7 @@ async function unpackTrace(script) {
   };
 }
 
-// The slices come lane by lane. Host lanes go on top.
+// The slices come lane by lane. Device lanes go by name, and host lanes busiest first.
 function fillLanes(lanes, slices, depths) {
   let next = 0;
   const filled = lanes.filter((lane) => lane.slices).map((lane) => {
@@ -101,12 +101,13 @@ function fillLanes(lanes, slices, depths) {
     return {
       title: `${lane.process} · ${lane.name}`,
       onDevice: lane.onDevice,
+      rank: lane.onDevice ? 0 : lane.slices,
       rows: rows.map((row) => new Row(row)),
       gaps: gaps.length ? new Row(gaps) : null,
     };
   });
   const inOrder = new Intl.Collator("en", { numeric: true }).compare;
-  return filled.sort((a, b) => a.onDevice - b.onDevice || inOrder(a.title, b.title));
+  return filled.sort((a, b) => b.rank - a.rank || inOrder(a.title, b.title));
 }
 
 // The running sum of a trace's allocations.

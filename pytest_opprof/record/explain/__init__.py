@@ -8,7 +8,8 @@ from pytest_opprof.record.explain.lines import profile_lines
 from pytest_opprof.record.explain.sites import find_sites
 from pytest_opprof.record.plan import Plan, Recording
 from pytest_opprof.record.rivals import Rivals
-from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.steady import manual_gc, torch_threads
+from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 
 __tracebackhide__ = True
 
@@ -21,6 +22,22 @@ def fewest_steps(plan: Plan) -> int:
 
 
 def explain(
+    plan: Plan, stepper: Stepper, recording: Recording, rivals: Rivals, code: UserCode
+) -> Steps[None]:
+    try:
+        with torch_threads(plan.threads), manual_gc():
+            yield from _explain(plan, stepper, recording, rivals, code)
+    except OutOfSteps:
+        pass
+    except Exception as error:  # the figures are taken, and only their explanation is lost
+        first_line = str(error).partition("\n")[0][:200]
+        recording.notes.append(
+            f"the extra steps that find lines and modules raised {type(error).__name__}: "
+            f"{first_line}. perf(explain=False) leaves them out"
+        )
+
+
+def _explain(
     plan: Plan, stepper: Stepper, recording: Recording, rivals: Rivals, code: UserCode
 ) -> Steps[None]:
     if len(recording.cycles[-1].events) > plan.active * _MOST_EVENTS_PER_STEP:

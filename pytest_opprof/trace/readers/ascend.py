@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from pytest_opprof.trace import labels
 from pytest_opprof.trace.model import DEVICE_WORK, Event, Kind, Trace
 from pytest_opprof.trace.readers.collect import Collected, Point
 from pytest_opprof.trace.readers.regions import find_regions
@@ -47,8 +48,6 @@ def finish(found: Collected) -> Trace:
         process = processes[event.lane]
         if process in _COMMUNICATION and is_collective(event.name):
             event.kind = Kind.COLLECTIVE
-        elif event.name.startswith("AscendCL@") and "Synchronize" in event.name:
-            event.kind = Kind.LAUNCH
         if event.kind is not Kind.OTHER or process in _HOST:
             kept.append(event)
     trace.events = kept
@@ -75,6 +74,6 @@ def _launches(found: Collected, work: list[Event]) -> list[Event]:
     launches: dict[Point, Event] = {}
     for event in work:
         if (start := launched.get(Point(event.lane, event.start_ns))) is not None:
-            launch = Event("torch_to_npu", Kind.LAUNCH, *start, 0, len(launches) + 1)
+            launch = Event(labels.IMPLIED_LAUNCH, Kind.LAUNCH, *start, 0, len(launches) + 1)
             event.correlation = launches.setdefault(start, launch).correlation
     return list(launches.values())

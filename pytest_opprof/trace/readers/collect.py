@@ -10,44 +10,21 @@ import decimal
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
-import msgspec
-from msgspec import Raw, Struct, field
-
 from pytest_opprof.trace.categories import kind_of
 from pytest_opprof.trace.model import DEVICE_WORK, Allocation, Event, Kind, Lane, Trace
 from pytest_opprof.trace.readers.inputs import InputsReader
-from pytest_opprof.trace.readers.rows import Row, RowStream
+from pytest_opprof.trace.readers.rows import Args, Row, RowStream
 from pytest_opprof.trace.readers.source import BadTrace
 
 MAX_DETAIL_EVENTS = 1_000_000
 MAX_EVENTS = 20_000_000
 _MAX_NS = 2**63 - 1
+_MAX_US = decimal.Decimal(4 * 10**15)  # the year 2096; a start and a duration still fit 64 bits
 _EXACT = decimal.Context(prec=40)  # the user's own context may round
 _FLOWS = frozenset({"async_npu", "machine-view-last-dep", "flow"})
 _DETAIL = frozenset({Kind.OP, Kind.PYTHON})
 
 
-class Args(Struct, gc=False):
-    """The arguments that some reader needs. All others are skipped undecoded."""
-
-    correlation: Any = 0
-    name: Any = None
-    sequence: Any = field(default=-1, name="Sequence number")
-    dims: Raw = field(default=Raw(), name="Input Dims")
-    old_dims: Raw = field(default=Raw(), name="Input dims")
-    types: Raw = field(default=Raw(), name="Input type")
-    scalars: Raw = field(default=Raw(), name="Concrete Inputs")
-    size_bytes: Any = field(default=0, name="Bytes")
-    device_type: Any = field(default=0, name="Device Type")
-    address: Any = field(default=0, name="Addr")
-    task_type: Any = field(default=None, name="Task Type")
-    color: Any = None
-    hint: Any = field(default=None, name="event-hint")
-    kernel_us: Any = field(default=None, name="kernel-duration-us")
-
-
-_ARGS = msgspec.json.Decoder(Args)
-_NO_ARGS = Args()
 _Place = tuple[str, str]  # pid and tid
 
 
@@ -62,7 +39,7 @@ class Collected:
         self.places: dict[_Place, int] = {}
         self.process_names: dict[str, str] = {}
         self.thread_names: dict[_Place, str] = {}
-        self.categories: Counter[str | None] = Counter()
+        self.categories: set[str | None] = set()
         #: Rows without a known category that may be device work, with their arguments.
         self.tasks: list[tuple[Event, Args]] = []
         self.flow_starts: dict[tuple[str | None, str], Point] = {}
@@ -109,33 +86,24 @@ def collect_rows(stream: RowStream) -> Collected:
 
 
 def to_ns(time_us: decimal.Decimal) -> int:
-    if not time_us.is_finite() or time_us.adjusted() > 16:
+    if not time_us.is_finite() or not -_MAX_US < time_us < _MAX_US:
         raise ValueError(f"{time_us} is not a time in microseconds")
-    time_ns = round(_EXACT.scaleb(time_us, 3))
-    if abs(time_ns) > _MAX_NS:
-        raise ValueError(f"{time_us} is not a time in microseconds")
-    return time_ns
-
-
-def _args(row: Row) -> Args:
-    try:
-        return _ARGS.decode(row.args) if row.args else _NO_ARGS
-    except (msgspec.DecodeError, UnicodeDecodeError):  # not an object
-        return _NO_ARGS
+    return round(time_us.scaleb(3, _EXACT))
 
 
 def _whole(value: Any, default: int = 0) -> int:
-    if isinstance(value, str) and value.isdecimal():
-        value = int(value)
-    return value if isinstance(value, int) and abs(value) <= _MAX_NS else default
+    if type(value) is int:
+        return value if -_MAX_NS <= value <= _MAX_NS else default
+    return (
+        int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 19 else default
+    )
 
 
 class _Collector:
     def __init__(self) -> None:
         self._found = Collected()
         self._lanes: dict[tuple[Any, Any], int] = {}
-        self._names: dict[Any, str] = {}
-        self._kinds: dict[tuple[str | None, str], Kind] = {}
+        self._kinds: dict[tuple[Any, Any], tuple[str, Kind]] = {}
         self._inputs = InputsReader()
         self._edges: dict[int, list[tuple[int, Row]]] = defaultdict(list)
         self._room = MAX_DETAIL_EVENTS
@@ -151,7 +119,6 @@ class _Collector:
                     if row.cat in _FLOWS:
                         self._flow(row)
                 elif row.ph in ("B", "E"):
-                    row.args = row.args.copy()  # or it would keep its whole chunk alive
                     self._edges[self._lane(row)].append((self._start_ns(row), row))
                 elif row.ph == "M":
                     self._metadata(row)
@@ -187,13 +154,13 @@ class _Collector:
         return to_ns(row.ts)
 
     def _slice(self, row: Row) -> None:
-        if (name := self._names.get(row.name)) is None:
-            name = self._names[row.name] = "(unnamed)" if row.name is None else str(row.name)
-        if (kind := self._kinds.get((row.cat, name))) is None:
-            kind = self._kinds[row.cat, name] = kind_of(row.cat or "", name)
-            self._found.categories[row.cat] += 1
+        if (known := self._kinds.get((row.cat, row.name))) is None:
+            name = "(unnamed)" if row.name is None else str(row.name)
+            known = self._kinds[row.cat, row.name] = name, kind_of(row.cat or "", name)
+            self._found.categories.add(row.cat)
+        name, kind = known
         if row.dur is None or not 0 <= row.dur < 1e15:
-            if kind in DEVICE_WORK or _args(row).task_type:
+            if kind in DEVICE_WORK or row.args.task_type:
                 raise ValueError(f'its "dur" is {row.dur}')
             self._untimed += 1
             return
@@ -203,16 +170,15 @@ class _Collector:
                 return
         event = Event(name, kind, self._lane(row), self._start_ns(row), round(row.dur * 1000))
         self._found.trace.events.append(event)
-        if kind is Kind.PYTHON:
-            return
-        args = _args(row)
-        if kind is Kind.OP:
-            event.sequence = _whole(args.sequence, -1)
-            if dims := args.dims or args.old_dims:
-                event.inputs = self._inputs.read(dims, args.types, args.scalars)
+        if kind in _DETAIL:
+            if kind is Kind.OP:
+                args = row.args
+                event.sequence = _whole(args.sequence, -1)
+                if dims := args.dims or args.old_dims:
+                    event.inputs = self._inputs.read(dims, args.types, args.scalars)
         elif kind is not Kind.OTHER:
-            event.correlation = _whole(args.correlation)
-        elif args.task_type or row.cat == "event":
+            event.correlation = _whole(row.args.correlation)
+        elif (args := row.args).task_type or row.cat == "event":
             self._found.tasks.append((event, args))
 
     def _flow(self, row: Row) -> None:
@@ -223,7 +189,7 @@ class _Collector:
             self._found.flow_ends.append((key, point))
 
     def _metadata(self, row: Row) -> None:
-        if (name := _args(row).name) is None:
+        if (name := row.args.name) is None:
             return
         if row.name == "process_name":
             self._found.process_names[_place(row)[0]] = str(name)
@@ -233,7 +199,7 @@ class _Collector:
     def _memory(self, row: Row) -> None:
         self._room -= 1
         if self._room >= 0:
-            args = _args(row)
+            args = row.args
             self._found.trace.allocations.append(
                 Allocation(
                     self._start_ns(row),

@@ -17,6 +17,7 @@ from pytest_opprof.trace.readers.regions import find_regions
 _MODEL = re.compile(rb'"(?:device|compute)Properties"\s*:\s*\[[^\]]*?"name"\s*:\s*"([^"]*)"')
 _OUR_DEVICE = re.compile(rb'"opprofDevice": "(\w+)"')
 _ONLY_KINETO = ("cpu_op", "kernel", "Kernel", "gpu_memcpy", "user_annotation", "mtia_ccp_events")
+_HOST = frozenset(Kind) - DEVICE_WORK - {Kind.OTHER}
 _DEVICES = ("xpu", "mtia", "hpu", "privateuse1")
 
 
@@ -25,7 +26,7 @@ def recognises(found: Collected) -> bool:
     kinds = {kind_of(category or "", "") for category in found.categories}
     return bool(kinds - {Kind.OTHER}) and (
         b'"schemaVersion"' in found.outside
-        or not found.categories.keys().isdisjoint(_ONLY_KINETO)
+        or not found.categories.isdisjoint(_ONLY_KINETO)
         or any(e.correlation or e.kind is Kind.STEP or "::" in e.name for e in found.trace.events)
     )
 
@@ -37,7 +38,7 @@ def finish(found: Collected) -> Trace:
     places = list(found.places)
     working = {event.lane for event in trace.events if event.kind in DEVICE_WORK}
     pids = {places[lane][0] for lane in working}
-    hosts = {e.lane for e in trace.events if e.kind not in DEVICE_WORK and e.kind is not Kind.OTHER}
+    hosts = {event.lane for event in trace.events if event.kind in _HOST}
     for lane, (pid, tid) in enumerate(places):
         if lane in working or (pid in pids and lane not in hosts):
             name = trace.lanes[lane].name

@@ -11,7 +11,8 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
 from pytest_opprof.trace.model import Event, Kind, Lane, Trace
-from pytest_opprof.trace.readers.collect import Args, Collected
+from pytest_opprof.trace.readers.collect import Collected
+from pytest_opprof.trace.readers.rows import Args
 from pytest_opprof.trace.readers.source import BadTrace
 
 _VIEWS = ("Machine View", "Worker View")

@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from pytest_opprof.trace.readers.source import BadTrace
 
@@ -28,6 +28,25 @@ _TORCH_ROW_END = re.compile(r"\n  \}")
 _LENIENT = json.JSONDecoder(strict=False, parse_float=Decimal, parse_constant=str)
 
 
+class Args(Struct, frozen=True, gc=False):
+    """The arguments that some reader needs. All others are skipped undecoded."""
+
+    correlation: Any = 0
+    name: Any = None
+    sequence: Any = field(default=-1, name="Sequence number")
+    dims: Raw = field(default=Raw(), name="Input Dims")
+    old_dims: Raw = field(default=Raw(), name="Input dims")
+    types: Raw = field(default=Raw(), name="Input type")
+    scalars: Raw = field(default=Raw(), name="Concrete Inputs")
+    size_bytes: Any = field(default=0, name="Bytes")
+    device_type: Any = field(default=0, name="Device Type")
+    address: Any = field(default=0, name="Addr")
+    task_type: Any = field(default=None, name="Task Type")
+    color: Any = None
+    hint: Any = field(default=None, name="event-hint")
+    kernel_us: Any = field(default=None, name="kernel-duration-us")
+
+
 class Row(Struct, gc=False):
     ph: str = ""
     cat: str | None = None
@@ -38,7 +57,7 @@ class Row(Struct, gc=False):
     ts: Decimal | None = None
     dur: float | None = None
     id: Any = None
-    args: Raw = Raw()
+    args: Args = Args()
 
 
 _ROW = msgspec.json.Decoder(Row, strict=False)
@@ -128,6 +147,8 @@ class RowStream:
                         raise BadTrace(self._damage(text[at : at + 200]))
                     break
                 value, at = found
+                if not isinstance(value.get("args"), dict):
+                    value["args"] = {}
                 rows.append(_ROW.decode(_REENCODE(_valid_text(value))))
             except RecursionError:
                 raise BadTrace(f"event {self._count + 1} is nested too deeply") from None
