@@ -195,7 +195,9 @@ def test_a_kernel_leads_to_its_launch_and_back(page, view):
 
 def test_the_keyboard_alone_reaches_events(view):
     viewer = view()
-    viewer.press("ArrowDown", "ArrowDown")
+    viewer.press("ArrowDown")
+    assert viewer.selected in ("gemm_kernel", "relu_kernel")
+    viewer.press(*["ArrowDown"] * 4)
     assert viewer.selected == "forward"
     viewer.press("ArrowLeft", "f")
     assert viewer.selected == "aten::copy_"

@@ -6,6 +6,9 @@ import sys
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
+import warnings
+from typing import Sequence  # noqa: UP035 - torch 2.6 infers schemas from this one only
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pytest_opprof.analysis.flops import Flops, FormulaError, count_flops, register_flops, registry
 from pytest_opprof.analysis.tree import Node, nest
 from pytest_opprof.record.events import read_profile
+from pytest_opprof.record.private import visible_custom_ops
 from pytest_opprof.trace.model import Event, Inputs, Kind
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -39,7 +43,10 @@ def g(*shape):
 
 def record(step, shapes=True):
     activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, record_shapes=shapes) as profile:
+    with (
+        visible_custom_ops(),
+        torch.profiler.profile(activities=activities, record_shapes=shapes) as profile,
+    ):
         step()
     return label("step", *nest(read_profile(profile).events))
 
@@ -120,6 +127,7 @@ PRODUCTS = {
 @pytest.mark.parametrize("case", PRODUCTS)
 def test_products(case):
     step, flops = PRODUCTS[case]
+    step()  # a first call may run torch's own lazy set-up
     assert live(step) == Flops(flops)
 
 
@@ -186,6 +194,11 @@ def test_attention_is_the_same_on_every_backend(backend, causal, key_heads):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=key_heads < 4)
 
     with sdpa_kernel(backend):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                step()
+        except RuntimeError:
+            pytest.skip("this torch has no grouped queries in that backend")
         assert live(step) == Flops(ATTENTION)
         assert trained(step) == Flops(3 * ATTENTION)
 
@@ -340,7 +353,7 @@ def test_sequences_of_several_lengths_are_listed(kernel, way):
 
 @torch.library.custom_op("opprof_flops::opaque", mutates_args=())
 def opaque(
-    x: torch.Tensor, more: list[torch.Tensor], n: int, sizes: list[int], s: str
+    x: torch.Tensor, more: Sequence[torch.Tensor], n: int, sizes: Sequence[int], s: str
 ) -> torch.Tensor:
     return x.clone()
 
@@ -456,7 +469,8 @@ def test_what_a_formula_is_given():
     seen = []
     register_flops("opprof_flops::opaque", lambda *args: seen.append(args) or 41.6)
     assert live(lambda: opaque(t(2, 3), [t(4), t(5, 6)], 7, [8, 9], "text")) == Flops(42)
-    assert seen == [((2, 3), [(4,), (5, 6)], 7, [8, 9], None)]
+    has_lists = hasattr(torch._C._autograd._KinetoEvent, "structured_input_shapes")
+    assert seen == [((2, 3), [(4,), (5, 6)] if has_lists else [], 7, [8, 9], None)]
 
 
 def test_a_formula_covers_the_inner_operators():

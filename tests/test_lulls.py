@@ -1,7 +1,7 @@
 """Timing between the spells in which a shared core is slow."""
 
 SPELLS = """
-    import fake_time
+    import fake_time, itertools
     from pytest_opprof.record.probes import Probes
 
     def slowness():
@@ -18,7 +18,8 @@ SPELLS = """
         BEGAN_NS = fake_time.now_ns
         monkeypatch.setattr(Probes, "read_us", read_us)
         # It suffers more than the probes do, so no correction would be right.
-        opprof(lambda: spend(1000 * setting("SLOW") * slowness() ** 2))
+        powers = itertools.cycle([1.4, 1.5, 1.6])
+        opprof(lambda: spend(1000 * setting("SLOW") * slowness() ** next(powers)))
         assert fake_time.now_ns - BEGAN_NS < 2e9, "it waited too long"
 """
 

@@ -63,6 +63,8 @@ def test_an_unknown_profiler_option(project):
     ],
 )
 def test_configuration_files(project, file, text):
+    if "[tool.pytest]" in text and pytest.version_tuple < (9,):
+        pytest.skip("native TOML came with pytest 9")
     (project.path / "tox.ini").unlink()
     (project.path / file).write_text(text + "\nopprof_runs=1\nopprof_tolerance=0.2")
     project.write(STEP)

@@ -2,6 +2,8 @@
 
 import json
 
+import torch
+
 
 def test_a_handler_exports_alongside_us_and_stacks_fold(project):
     project.write("""
@@ -24,8 +26,9 @@ def test_a_handler_exports_alongside_us_and_stacks_fold(project):
     for folder in ("tensorboard", "ours"):
         (path,) = (project.path / folder).rglob("*.pt.trace.json")
         assert "aten::mm" in {row["name"] for row in json.loads(path.read_text())["traceEvents"]}
-    (folded,) = project.path.rglob("*.folded")
-    assert "multiply;aten::matmul;aten::mm " in folded.read_text()
+    if torch.__version__ >= "2.12":  # before that, Python calls reach only torch's own export
+        (folded,) = project.path.rglob("*.folded")
+        assert "multiply;aten::matmul;aten::mm " in folded.read_text()
     assert "multiply" in (project.path / "torch.stacks").read_text()
 
 

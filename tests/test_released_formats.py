@@ -23,8 +23,8 @@ def test_it_opens_whole_and_can_be_judged_against(version):
         worse = msgspec.structs.replace(
             record, work=msgspec.structs.replace(record.work, counts=counts)
         )
-        verdicts = [
-            decide(Evidence(test="t", record=one, baseline=record), Rules()).result.verdict
+        same, worse = (
+            decide(Evidence(test="t", record=one, baseline=record), Rules()).result
             for one in (record, worse)
-        ]
-        assert verdicts == ["unchanged", "regressed"]
+        )
+        assert (same.change, same.fails, worse.verdict) == (0, False, "regressed")

@@ -140,7 +140,8 @@ def test_graph_breaks_count_whichever_test_compiled_first(project):
     project.update("--opprof-work-only")
     run = project.check("--opprof-work-only", CHANGED=1)
     assert [(r["verdict"], r["graph_breaks"]) for r in run.results] == [("regressed", 2)] * 2
-    assert "graph break: Call to `torch._dynamo.graph_break()`" in run.text
+    (called,) = [cause for cause in run.results[0]["causes"] if "graph_break" in cause]
+    assert called.endswith(" at test_it.py:12")
     assert "graph break: a branch on a tensor's value at test_it.py:" in run.text
 
 
@@ -201,7 +202,7 @@ def test_a_function_past_the_recompile_limit_is_unmeasured(project):
 
         @pytest.mark.parametrize("size", range(2, 6))
         def test_step(opprof, size):
-            with torch._dynamo.config.patch(recompile_limit=2):
+            with torch._dynamo.config.patch(cache_size_limit=2):
                 opprof(function, torch.ones(size))
     """)
     run = project.check("--opprof-work-only")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 EXPECTED = {
     "test_eager_attention": ["no longer called", "aten::scaled_dot_product_attention"],
-    "test_no_cache": ["FLOPs", "same calls on larger shapes"],
+    "test_no_cache": ["same calls on larger shapes", "GFLOP"],
     "test_contiguous": ["aten::contiguous", "test_suite.py:", "encoder.layer.*.intermediate"],
     "test_double": ["float to double"],
     "test_missing_no_grad": ["grad mode is now on", "live at the peak"],

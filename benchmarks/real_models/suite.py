@@ -70,7 +70,7 @@ def test_item(opprof, ids):
 
 
 def test_slower_python(opprof, ids):
-    requests = [{"id": n, "tags": ["a", "b"]} for n in range(4000)]
+    requests = [{"id": n, "tags": ["a", "b"]} for n in range(8000)]  # about +50%
 
     def validate_requests():
         return copy.deepcopy(requests) if PLANTED else requests

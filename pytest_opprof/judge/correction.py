@@ -30,7 +30,7 @@ def comparable_scores(
     if not old[0].device_us:
         new, old = _in_one_state(new, old, min(fewest, len(new)))
     reference = _reference(new, old)
-    if not reference or old[0].device_us or not _follows_probes(old, reference):
+    if not reference or old[0].device_us or not _follows_probes(new, old, reference):
         return [real_score(s, metric) for s in new], [real_score(s, metric) for s in old]
     return [_corrected(s, reference) for s in new], [_corrected(s, reference) for s in old]
 
@@ -80,10 +80,14 @@ def _slowness(sample: Timing, reference: dict[str, float]) -> np.ndarray:
     return np.asarray(np.median(logs, axis=0))
 
 
-def _follows_probes(old: Sequence[Timing], reference: dict[str, float]) -> bool:
+def _follows_probes(
+    new: Sequence[Timing], old: Sequence[Timing], reference: dict[str, float]
+) -> bool:
     steps = log_spread(np.concatenate([steps_us(sample, "wall_us") for sample in old]))
     probes = log_spread(np.exp(np.concatenate([_slowness(sample, reference) for sample in old])))
-    return steps > max(_CLOCK_BOUND_SPREAD, probes / 4)
+    # On a calm core, compute can be as steady as a clock. On a disturbed one it is not.
+    now = median(log_spread(steps_us(sample, "wall_us")) for sample in new)
+    return max(steps, now) > max(_CLOCK_BOUND_SPREAD, probes / 4)
 
 
 def _corrected(sample: Timing, reference: dict[str, float]) -> Score:

@@ -123,6 +123,8 @@ def mark_graph_breaks(trace: Trace) -> None:
 def _summary(reason: str) -> str:
     if reason.startswith("generic_jump"):
         return "a branch on a tensor's value"
+    # An older torch spells out the path of its own file.
+    reason = re.sub(r" in file \S+", "", reason).strip("'")
     explanation = re.search(r"Explanation: (.*)", reason)
     title = reason.strip().partition("\n")[0]
     return (f"{title}: {explanation[1]}" if explanation else title)[:200].rstrip(". ")

@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "third_party_backend"]
+__all__ = ["TorchDispatchMode", "third_party_backend", "visible_custom_ops"]
 
 
 def third_party_backend() -> str:
     """The name that a PrivateUse1 backend has given itself."""
     return str(torch._C._get_privateuse1_backend_name())
+
+
+@contextmanager
+def visible_custom_ops() -> Iterator[None]:
+    """A newer torch calls custom operators by a short cut that the profiler does not see."""
+    operators: list[Any] = [getattr(one, "_opoverload", None) for one in OPDEFS.values()]
+    hidden = [one for one in operators if getattr(one, "_is_pyobj_dispatcher_enabled", bool)()]
+    for operator in hidden:
+        operator._enable_pyobj_dispatch(False)
+    try:
+        yield
+    finally:
+        for operator in hidden:
+            operator._enable_pyobj_dispatch(True)

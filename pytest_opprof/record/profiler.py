@@ -14,6 +14,7 @@ from torch.profiler import record_function
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.dynamo import mark_graph_breaks
 from pytest_opprof.record.plan import Plan, Unmeasurable
+from pytest_opprof.record.private import visible_custom_ops
 from pytest_opprof.record.quiet import quiet_profiler_logs
 from pytest_opprof.record.rivals import Rivals
 from pytest_opprof.record.stepper import Stepper, Steps
@@ -46,7 +47,7 @@ class Profiler:
         if self._rivals.running:
             raise Unmeasurable(RIVAL_PROFILER)
         python_profiler = sys.getprofile()
-        with quiet_profiler_logs():
+        with quiet_profiler_logs(), visible_custom_ops():
             try:
                 with self._our_call():
                     profile = self._profile = self._running.enter_context(self._create())

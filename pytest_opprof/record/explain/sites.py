@@ -20,7 +20,7 @@ from torch.profiler import record_function
 from pytest_opprof.record import dynamo
 from pytest_opprof.record.events import read_profile
 from pytest_opprof.record.explain.code import Owner, UserCode
-from pytest_opprof.record.private import TorchDispatchMode
+from pytest_opprof.record.private import TorchDispatchMode, visible_custom_ops
 from pytest_opprof.record.quiet import quiet_profiler_logs
 from pytest_opprof.record.rivals import Rivals
 from pytest_opprof.record.stepper import Stepper, Steps
@@ -47,7 +47,7 @@ def find_sites(stepper: Stepper, rivals: Rivals, code: UserCode) -> Steps[Marked
             warnings.simplefilter("ignore")
             running.close()
 
-    with quiet_profiler_logs():
+    with quiet_profiler_logs(), visible_custom_ops():
         try:
             with rivals.ours(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")

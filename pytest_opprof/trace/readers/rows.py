@@ -152,7 +152,7 @@ class RowStream:
                 rows.append(_ROW.decode(_REENCODE(_valid_text(value))))
             except RecursionError:
                 raise BadTrace(f"event {self._count + 1} is nested too deeply") from None
-            except (ValueError, ArithmeticError) as error:
+            except (msgspec.DecodeError, ValueError, ArithmeticError) as error:
                 raise BadTrace(f"event {self._count + 1} is invalid: {error}") from None
             self._count += 1
         return rows, text[at:]
