@@ -1,4 +1,4 @@
-"""Bubbles, their causes, and the four findings."""
+"""Bubbles, their causes, and the findings."""
 
 import pytest
 from trace_samples import launched, swimlane

@@ -110,7 +110,7 @@ def test_an_ascend_timeline_keeps_its_nanoseconds(summary):
     assert steps(found) == [("ProfilerStep#5", 2, 10.224)]
     assert (found["device"], found["flops"]) == ("npu", 2 * 64 * 32 * 16)
     assert found["overlap"]["communication_us"] == 50
-    assert found["findings"] == []  # the device communicates, and so is not idle
+    assert [one["kind"] for one in found["findings"]] == ["communication"]  # and not idleness
     assert found["overlap"]["exposed_communication_us"] == pytest.approx(50 - 5.124 - 0.101)
 
 

@@ -21,6 +21,7 @@ _SHORT_TASK_NS = 10_000
 _FEWEST_SHORT_TASKS = 10
 _MOST_SCHEDULING_NS = 50_000  # a longer pause is not the cost of starting one task
 _SCHEDULING_SHARE = 0.25
+_COMMUNICATION_SHARE = 0.5
 
 _CAUSES = {
     Cause.HOST_LATE: (
@@ -44,14 +45,16 @@ _CAUSES = {
 
 
 class Finding(Struct):
-    kind: str  # "bubbles", "copies", "few_lanes" or "short_tasks"
+    kind: str  # "bubbles", "copies", "few_lanes", "short_tasks" or "communication"
     share: float  # the figure that raised it, as a fraction
     text: str
     remedy: str
 
 
 def find_findings(lanes: Swimlanes) -> list[Finding]:
-    found = (check(lanes) for check in (_bubbles, _copies, _few_lanes, _short_tasks))
+    found = (
+        check(lanes) for check in (_bubbles, _copies, _few_lanes, _short_tasks, _communication)
+    )
     return [finding for finding in found if finding is not None]
 
 
@@ -159,3 +162,17 @@ def _short_tasks(lanes: Swimlanes) -> Finding | None:
         else "Fuse them with torch.compile, batch more, or replay them from a graph."
     )
     return Finding("short_tasks", share, text, remedy)
+
+
+def _communication(lanes: Swimlanes) -> Finding | None:
+    """A device that only waits for its peers has no bubbles, and is not healthy either."""
+    waiting_ns = lanes.overlap.exposed_communication_ns
+    share = waiting_ns / max(lanes.working_ns, waiting_ns, 1)
+    if share <= _COMMUNICATION_SHARE:
+        return None
+    text = (
+        f"Communication that no compute hides takes {_time(waiting_ns)}, {share:.0%} of the time "
+        "in which the device works."
+    )
+    remedy = "It includes waiting for peers: look for a slow rank, or overlap it with compute."
+    return Finding("communication", share, text, remedy)
