@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -174,7 +175,11 @@ def test_a_crashing_worker_loses_only_its_own_test(recorded):
 
 
 def test_socket_workers_with_folders_of_their_own(recorded, tmp_path):
-    servers, args = [], [".", "--dist=load", "--rsyncdir=.", "--rsyncignore=baselines"]
+    servers, args = (
+        [],
+        [str(recorded.path), "--dist=load", "--rsyncdir=.", "--rsyncignore=baselines"]
+    shutil.rmtree(recorded.path / "reports"),
+    )
     code = (
         "import sys, execnet; from execnet.script import socketserver as s;"
         "model = s.execmodel = execnet.gateway_base.get_execmodel('thread');"

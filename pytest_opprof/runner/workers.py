@@ -22,7 +22,7 @@ class BaselineServer:
         named = node.config.args_source == pytest.Config.ArgsSource.ARGS
         if remote and node.nodemanager.roots and not named:
             # The worker's rootdir would be the folder above, and no id would find its baseline.
-            raise pytest.UsageError("with --rsyncdir, name the tests to run, as in `pytest .`")
+            raise pytest.UsageError('with --rsyncdir, give the tests\' full path, as in "$PWD"')
         channel = node.gateway.newchannel()
         channel.setcallback(lambda test: channel.send(self._answer(test)))
         node.workerinput[_CHANNEL_KEY] = channel
