@@ -175,10 +175,10 @@ def test_a_crashing_worker_loses_only_its_own_test(recorded):
 
 
 def test_socket_workers_with_folders_of_their_own(recorded, tmp_path):
+    shutil.rmtree(recorded.path / "reports")
     servers, args = (
         [],
-        [str(recorded.path), "--dist=load", "--rsyncdir=.", "--rsyncignore=baselines"]
-    shutil.rmtree(recorded.path / "reports"),
+        [str(recorded.path), "--dist=load", "--rsyncdir=.", "--rsyncignore=baselines"],
     )
     code = (
         "import sys, execnet; from execnet.script import socketserver as s;"

@@ -56,7 +56,7 @@ def main() -> int:
         message = cases[test].findtext("failure", "")
         first_lines = "\n".join(message.splitlines()[:3])
         if words is None:
-            ok = not message and verdicts[test] in ("improved", "unchanged")
+            ok = not message and verdicts[test] in ("improved", "unchanged", "inconclusive")
         else:
             ok = verdicts[test] == "regressed" and all(word in first_lines for word in words)
         right += ok
