@@ -48,6 +48,7 @@ def scaled(sample: Timing, slowdown: float) -> Timing:
         wall_us=longer(sample.wall_us),
         cpu_us=longer(sample.cpu_us),
         delay_us=longer(sample.delay_us),
+        disturbed=sample.disturbed and scaled(sample.disturbed, slowdown),
     )
 
 

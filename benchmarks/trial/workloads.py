@@ -5,6 +5,7 @@ The gate's constants were chosen on recordings of TUNING alone. HELD_OUT checks 
 
 import json
 import time
+import timeit
 
 import torch
 import torch.nn.functional as F
@@ -25,13 +26,18 @@ def spin(time_us):
 
 def slowed(step, fraction):
     """Lengthens each step by a fraction of its own time, and leaves its counted work alone."""
+    # The wrapper is part of the step, and a sixth of the shortest one.
+    wrapper_ns = min(timeit.repeat(_wrapped(lambda: None, 0.0, 0), number=100, repeat=5)) * 1e7
+    return _wrapped(step, fraction, wrapper_ns)
+
+
+def _wrapped(step, fraction, wrapper_ns):
     clock = time.perf_counter_ns
 
     def slower():
         start_ns = clock()
         step()
-        end_ns = clock()
-        until_ns = end_ns + (end_ns - start_ns) * fraction
+        until_ns = (clock() - start_ns + wrapper_ns) * fraction + clock()
         while clock() < until_ns:
             pass
 

@@ -15,6 +15,7 @@ from scipy.special import stdtrit
 CONFIDENCE = 0.90  # two-sided, so each end on its own is a 95% bound
 _TAIL = (1 - CONFIDENCE) / 2
 _EARLY_TAIL = 0.01
+_CORRELATION = 0.5
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,22 @@ def mean_of(scores: Sequence[Score], noise: Noise) -> Estimate:
 
 def difference(new: Sequence[Score], old: Sequence[Score], noise: Noise) -> Estimate:
     return _estimate(_mean(new) - _mean(old), [new, old], noise)
+
+
+def pooled(first: Estimate, second: Estimate) -> Estimate:
+    """Two estimates from the same processes, whose errors are therefore partly one."""
+    weight = second.error**2 / (first.error**2 + second.error**2)
+
+    def combined(one: float, other: float) -> float:
+        one, other = weight * one, (1 - weight) * other
+        return math.sqrt(one**2 + other**2 + 2 * _CORRELATION * one * other)
+
+    return Estimate(
+        weight * first.value + (1 - weight) * second.value,
+        combined(first.error, second.error),
+        max(first.freedom, second.freedom),
+        combined(first.least_reach, second.least_reach),
+    )
 
 
 def _mean(scores: Sequence[Score]) -> float:

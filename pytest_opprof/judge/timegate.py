@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 
 from pytest_opprof.analysis.units import format_change, format_us, plural
-from pytest_opprof.judge.correction import comparable_scores
+from pytest_opprof.judge.correction import corrected_difference
 from pytest_opprof.judge.evidence import Evidence, Finding, Rules
 from pytest_opprof.judge.scores import may_read_too_low, median_us, ratio_score
-from pytest_opprof.judge.statistics import Estimate, Noise, difference, mean_of
+from pytest_opprof.judge.statistics import Estimate, Noise, mean_of
 
 STORED_TOLERANCE = 0.10
 PAIRED_TOLERANCE = 0.05
@@ -18,7 +18,7 @@ _FEWEST_TESTS = 20  # so that a test run on its own is held to 0.5% too
 BUSY_MACHINE = (
     "the steps waited for a core so often that their time may read too low; try a quieter machine"
 )
-_HOST_NOISE = Noise(prior=0.025, weight=5, shared=0.02, shared_part=0.1)
+_HOST_NOISE = Noise(prior=0.025, weight=6, shared=0.02, shared_part=0.1)
 PAIR_NOISE = Noise(prior=0.025, weight=5, shared=0.0)
 _DEVICE_NOISE = Noise(prior=0.01, weight=4, shared=0.01)
 
@@ -53,8 +53,12 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
         overall, proof = mean_of(scores, PAIR_NOISE), mean_of(scores[1:] or scores, PAIR_NOISE)
     else:
         noise = _DEVICE_NOISE if metric == "time_us" and samples[0].device_us else _HOST_NOISE
-        overall = difference(*comparable_scores(samples, old, metric, fewest=1), noise)
-        proof = difference(*comparable_scores(samples[1:] or samples, old, metric, fewest=2), noise)
+        allocated = evidence.baseline.work.counts.get("allocated_bytes")
+        allocated_bytes = allocated.median if allocated else 0
+        overall, proof = (
+            corrected_difference(new, old, metric, noise, allocated_bytes=allocated_bytes, fewest=n)
+            for new, n in ((samples, 1), (samples[1:] or samples, 2))
+        )
     default = PAIRED_TOLERANCE if evidence.paired else STORED_TOLERANCE
     tolerance = rules.tolerances.get(metric, default)
     finding, estimate = _judge(evidence, rules, metric, tolerance, overall, proof)

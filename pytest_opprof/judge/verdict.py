@@ -27,6 +27,7 @@ _MOST_TELLING: tuple[str | None, ...] = (
 class Decision:
     result: Result
     wants_process: bool = False  # ask again with one more sample
+    suspect: bool = False  # it may yet turn out to be a change
     store: bool = False  # make it the baseline, if the whole test passes
 
 
@@ -72,6 +73,7 @@ def decide(evidence: Evidence, rules: Rules) -> Decision:
     return Decision(
         result,
         wants_process=wants_process and not evidence.is_final(rules),
+        suspect=any(finding.suspect for finding in findings),
         store=must_record and not result.fails and not obstacle,
     )
 

@@ -22,7 +22,7 @@ _ROUNDS = 30
 _ROUNDS_LIMIT_S = 0.6
 _FEWEST_UNHURRIED_ROUNDS = 5
 _CALM_ROUNDS = 15
-_FEWEST_CALM_ROUNDS = 4
+_FEWEST_ROUNDS_IN_A_STATE = 4
 _CALM_LIMIT_S = 1.2
 _DRIFT = 1.25
 _EXTRA_WINDOWS = 3
@@ -56,9 +56,9 @@ class Pacer:
                 self._lulls.is_calm(main.rounds[-1].probes_us)
         self._first_kept = len(main.rounds)
 
-    def turn(self, *, adapt: bool = False, lulls: Lulls | None = None) -> Steps[None]:
+    def turn(self, *, adapt: bool = False) -> Steps[None]:
         for timer in self._order.sample(self.timers, len(self.timers)):
-            yield from timer.round(adapt=adapt, lulls=lulls)
+            yield from timer.round(adapt=adapt)
 
     def run(self) -> Steps[None]:
         """Warms up, then times a window of rounds; again, a few times, while they drift."""
@@ -70,21 +70,41 @@ class Pacer:
         for extra in range(_EXTRA_WINDOWS + 1):
             first = len(main.rounds)
             while not self._enough(main.rounds[first:]):
-                yield from self.turn(lulls=self._lulls)
+                if self._lulls:
+                    # Slow rounds are evidence too, so waiting starts once there are enough.
+                    rounds = main.rounds[first:]
+                    wait = len(rounds) >= _ROUNDS or _spent_s(rounds) >= _ROUNDS_LIMIT_S / 2
+                    yield from main.round(lulls=self._lulls, wait=wait)
+                else:
+                    yield from self.turn()
             self._first_kept = first
             slow = _spent_s(main.rounds[first:]) > 2 * _ROUNDS_LIMIT_S
             if (slow and extra) or not drift(self.kept()[0]):
                 return
 
     def kept(self) -> list[list[Round]]:
-        """Each timer's rounds after the warm-up, or the later ones if steps ran out early."""
+        """Each timer's rounds that count: those of one state of the core, at best the calm one."""
+        warm = self._warm()
+        calm = self._in_state(warm[0], calm=True)
+        if len(calm) >= _FEWEST_ROUNDS_IN_A_STATE:
+            return [calm]
+        slow = self._in_state(warm[0], calm=False)
+        return [slow] if len(slow) >= _FEWEST_ROUNDS_IN_A_STATE else warm
+
+    def disturbed(self) -> list[Round]:
+        """The slow rounds that `kept` left out, if there are enough."""
+        warm = self._warm()[0]
+        slow = self._in_state(warm, calm=False)[:_ROUNDS]
+        calm = self._in_state(warm, calm=True)
+        return slow if min(len(calm), len(slow)) >= _FEWEST_ROUNDS_IN_A_STATE else []
+
+    def _warm(self) -> list[list[Round]]:
+        """The rounds after the warm-up, or the later ones if steps ran out early."""
         count = min(len(timer.rounds) for timer in self.timers)
         first = self._first_kept
         if first is None or count - first < MIN_ROUNDS:
             first = max(0, min(count // 2, count - MIN_ROUNDS))
-        kept = [timer.rounds[first:count] for timer in self.timers]
-        calm = self._calm(kept[0])
-        return [calm] if len(calm) >= _FEWEST_CALM_ROUNDS else kept
+        return [timer.rounds[first:count] for timer in self.timers]
 
     def _enough(self, rounds: Sequence[Round]) -> bool:
         count, spent_s = len(rounds), _spent_s(rounds)
@@ -92,10 +112,10 @@ class Pacer:
             return False
         if not self._lulls or not self._lulls.patient or spent_s > _CALM_LIMIT_S:
             return True
-        wanted = _CALM_ROUNDS if spent_s < _ROUNDS_LIMIT_S else _FEWEST_CALM_ROUNDS
-        return len(self._calm(rounds)) >= wanted or count >= 3 * _ROUNDS
+        wanted = _CALM_ROUNDS if spent_s < _ROUNDS_LIMIT_S else _FEWEST_ROUNDS_IN_A_STATE
+        return len(self._in_state(rounds, calm=True)) >= wanted or count >= 5 * _ROUNDS
 
-    def _calm(self, rounds: Sequence[Round]) -> list[Round]:
+    def _in_state(self, rounds: Sequence[Round], *, calm: bool) -> list[Round]:
         """Chosen by the probes on both sides of a round, and never by its own time."""
         if (lulls := self._lulls) is None:
             return []
@@ -103,8 +123,8 @@ class Pacer:
             one
             for one in rounds
             if one.probes_after_us
-            and lulls.is_calm(one.probes_us)
-            and lulls.is_calm(one.probes_after_us)
+            and lulls.is_calm(one.probes_us) == lulls.is_calm(one.probes_after_us) == calm
+            and (one.is_settled or not calm)
         ]
 
     def steps_until_steady(self) -> int:

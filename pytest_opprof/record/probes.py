@@ -6,9 +6,14 @@ readings: a probe that changes needs a new name.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
+
+from pytest_opprof.record.clock import Clock
+
+_STREAM_BYTES = 48 << 20  # more than a core's share of any cache
 
 
 class Probes:
@@ -45,3 +50,19 @@ class Probes:
             task()
             readings[name] = max(self._wall_ns() - start_ns, 1) / 1000
         return readings
+
+
+def memory_bytes_per_us(clock: Clock) -> list[float]:
+    """Readings of how fast memory streams, which strangers change. It flushes the caches."""
+    stream, speeds = _stream(), []
+    for _ in range(2):
+        began_ns = clock.wall_ns() - clock.delay_ns()
+        stream.max()
+        if (time_ns := clock.wall_ns() - clock.delay_ns() - began_ns) > 0:
+            speeds.append(1000 * _STREAM_BYTES / time_ns)
+    return speeds
+
+
+@functools.cache
+def _stream() -> np.ndarray:
+    return np.ones(_STREAM_BYTES // 8)

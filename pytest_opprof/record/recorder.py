@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
+from statistics import median
 from typing import Protocol
 
 import torch
@@ -19,6 +20,7 @@ from pytest_opprof.record.leaks import leak_check_plan
 from pytest_opprof.record.lulls import Lulls
 from pytest_opprof.record.pacing import MIN_ROUNDS, Pace, Pacer, drift
 from pytest_opprof.record.plan import Plan, Recording, Unmeasurable
+from pytest_opprof.record.probes import memory_bytes_per_us
 from pytest_opprof.record.profiler import RIVAL_PROFILER, Profiler
 from pytest_opprof.record.ranges import emit_ranges
 from pytest_opprof.record.rivals import Rivals
@@ -79,6 +81,7 @@ class Recorder:
         self._collect: Callable[[], object] = lambda: None
         self._recompiles = dynamo.RecompileWatch(self.recording)
         self._clock_watch = ClockWatch()
+        self._memory_speeds: list[float] = []
 
     def run(self) -> Steps[None]:
         """May be closed at any step; `recording` then holds what was finished."""
@@ -239,10 +242,16 @@ class Recorder:
         rivals = self._host.rivals
         starts = rivals.starts
         yield TIMING_BEGINS
+        self._read_memory(clock)
         yield from pace(self._new_pacer(clock))
+        self._read_memory(clock)
         self._recompiles.check(self._stepper.done)
         if rivals.running or rivals.starts != starts:
             raise Unmeasurable(RIVAL_PROFILER)
+
+    def _read_memory(self, clock: Clock) -> None:
+        if self._device.type == "cpu":
+            self._memory_speeds += memory_bytes_per_us(clock)
 
     def _new_pacer(self, clock: Clock) -> Pacer:
         cold = self.plan.cold_cache
@@ -275,7 +284,11 @@ class Recorder:
         if self._pacer:
             recording.notes += self._clock_watch.notes()
             recording.warm_steps = self._pacer.steps_until_steady()
-            recording.timing = to_timing(kept[0])
+            timing = recording.timing = to_timing(kept[0])
+            if disturbed := self._pacer.disturbed():
+                timing.disturbed = to_timing(disturbed)
+            if self._memory_speeds:
+                timing.memory_bytes_per_us = float(f"{median(self._memory_speeds):.3g}")
             recording.reference = to_timing(kept[1]) if kept[1:] else None
             if change := drift(kept[0]):
                 recording.notes.append(

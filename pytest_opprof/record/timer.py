@@ -18,6 +18,7 @@ __tracebackhide__ = True
 _ROUND_US = 1000  # shorter than this, the clock and cold caches show in the reading
 _REWARM_BELOW_US = 5000  # a longer step does not notice what the probes did to the caches
 _ROUNDS_TO_LEAVE_ROOM_FOR = 20
+_ROUNDS_TO_SETTLE = 2
 _SINGLE_ROUNDS = 5
 _LARGEST_BATCH = 1000
 
@@ -32,7 +33,17 @@ class Round(NamedTuple):
     batch: int
     cost_us: float  # of the whole round, with its set-up and without any wait for a lull
     steps_done: int  # by its end, of any kind
-    probes_after_us: dict[str, float]  # empty unless it waited for a lull
+    probes_after_us: dict[str, float]  # empty unless it looked for a lull
+    place_in_lull: int
+
+    @property
+    def is_settled(self) -> bool:
+        """A short step reads up to a fifth slower until it has won the core's caches back."""
+        return self.wall_us >= _REWARM_BELOW_US or self.place_in_lull > _ROUNDS_TO_SETTLE
+
+    def probe_us(self, name: str) -> float:
+        before_us = self.probes_us[name]
+        return math.sqrt(before_us * self.probes_after_us.get(name, before_us))
 
 
 class Timer:
@@ -61,11 +72,13 @@ class Timer:
     def is_short(self) -> bool:
         return bool(self.rounds) and self.rounds[-1].wall_us < _REWARM_BELOW_US
 
-    def round(self, *, adapt: bool = False, lulls: Lulls | None = None) -> Steps[None]:
+    def round(
+        self, *, adapt: bool = False, lulls: Lulls | None = None, wait: bool = False
+    ) -> Steps[None]:
         """Adds a round. With `adapt`, also sizes the next one by it."""
         stepper = self.stepper
         self._between_rounds()
-        probes_us = lulls.wait(self._probes) if lulls else self._probes.read_us()
+        probes_us = lulls.before(self._probes, wait=wait) if lulls else self._probes.read_us()
         probed_ns = self.clock.wall_ns()
         together = stepper.back_to_back and not self._cold_cache
         if together and self.is_short and stepper.limit == math.inf:
@@ -91,7 +104,8 @@ class Timer:
                 batch,
                 (self.clock.wall_ns() - probed_ns) / 1000,
                 stepper.done,
-                lulls.check(self._probes) if lulls else {},
+                lulls.after(self._probes) if lulls else {},
+                lulls.rounds if lulls else 0,
             )
         )
         # The first rounds stay single steps, in case the items are few.
@@ -144,7 +158,7 @@ def to_timing(rounds: Sequence[Round]) -> Timing:
         cpu_us=[digits(one.cpu_us) for one in rounds],
         delay_us=[digits(one.delay_us) for one in rounds],
         probes_us={
-            name: [float(f"{one.probes_us[name]:.3g}") for one in rounds]
+            name: [float(f"{one.probe_us(name):.3g}") for one in rounds]
             for name in rounds[0].probes_us
         },
         batch=rounds[-1].batch,

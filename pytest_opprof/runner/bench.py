@@ -21,7 +21,14 @@ from pytest_opprof.report.message import failure_message, update_command
 from pytest_opprof.runner.body import body_failed, measured_body
 from pytest_opprof.runner.failing import fail
 from pytest_opprof.runner.ids import stable_id
-from pytest_opprof.runner.judging import THIS_SIDE, Case, attach_baseline, settle
+from pytest_opprof.runner.judging import (
+    BRIEF_PATIENCE_S,
+    PATIENCE_S,
+    THIS_SIDE,
+    Case,
+    attach_baseline,
+    settle,
+)
 from pytest_opprof.runner.lock import DeviceLock
 from pytest_opprof.runner.marker import Options, is_perf_test, options_for
 from pytest_opprof.runner.measurement import FigureUnavailable
@@ -41,7 +48,6 @@ from pytest_opprof.trace.timing import probe_us
 __tracebackhide__ = True
 
 _LEAST_TIMEOUT_S = 60
-_SCREENING_PATIENCE_S = 1.0
 
 
 class Bench:
@@ -67,7 +73,8 @@ class Bench:
             self._pool.launches[OTHER_SIDE] = other
         self.rivals = Rivals()
         # A paired verdict does not rest on this process's sample.
-        self.lulls = Lulls(0 if settings.paired else _SCREENING_PATIENCE_S)
+        patience_s = PATIENCE_S if settings.update else BRIEF_PATIENCE_S
+        self.lulls = Lulls(0 if settings.paired else patience_s)
         self.code = UserCode(self._config.rootpath)
         # What a replica may have to repeat before it reaches a test: imports and fixtures.
         self._preparation_s = Clock.process_ns() / 1e9

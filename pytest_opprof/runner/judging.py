@@ -17,6 +17,9 @@ from pytest_opprof.store.folder import Stored
 from pytest_opprof.store.matching import find_baseline
 
 THIS_SIDE = "this side"
+# How long a sample waits for a calm core: long when it is stored or may fail a test.
+PATIENCE_S = 2.0
+BRIEF_PATIENCE_S = 0.15
 
 
 @dataclass
@@ -83,12 +86,17 @@ def settle(
         number += 1
         known = [case.known(wanted=index in wanting) for index, case in enumerate(cases)]
         try:
-            # Starting together those that are sure to be needed takes less time.
-            certain = max(_certain_replicas(cases[i], decisions[i]) for i in wanting)
+            # Starting together those that are likely to be needed takes less time.
+            likely = max(_likely_replicas(cases[i], decisions[i], number) for i in wanting)
             say("starting further processes")
-            pool.start([(THIS_SIDE, n + 1) for n in range(max(number, certain))], timeout_s)
+            pool.start([(THIS_SIDE, n + 1) for n in range(likely)], timeout_s)
             say(f"timing in process {number + 1}")
-            done = pool.ask((THIS_SIDE, number), Run(cases[0].evidence.test, known), timeout_s)
+            weighty = any(
+                decisions[i].store or (decisions[i].suspect and number > 1) for i in wanting
+            )
+            patience_s = PATIENCE_S if weighty else BRIEF_PATIENCE_S
+            request = Run(cases[0].evidence.test, known, patience_s=patience_s)
+            done = pool.ask((THIS_SIDE, number), request, timeout_s)
             if done.failure:
                 raise ReplicaError(f"in a replica the test {done.failure}")
         except ReplicaError as error:
@@ -108,10 +116,11 @@ def settle(
     return decisions
 
 
-def _certain_replicas(case: Case, decision: Decision) -> int:
+def _likely_replicas(case: Case, decision: Decision, number: int) -> int:
     if case.take.from_file:
-        return 1
-    return case.rules.runs - 1 if decision.store else min(2, case.rules.runs - 1)
+        return number
+    most = case.rules.runs - 1
+    return most if decision.store else min(number + number % 2, most)
 
 
 def add_sample(evidence: Evidence, take: Take | None) -> None:

@@ -20,8 +20,6 @@ from pytest_opprof.runner.marker import Options
 from pytest_opprof.runner.meter import Meter
 from pytest_opprof.runner.replicas.protocol import Known, Run, Start, Turn, Waiting
 
-_PATIENCE_S = 3.0  # these samples are few, and decide
-
 
 class UnderParent:
     """The parent holds the device lock and reports progress."""
@@ -29,7 +27,7 @@ class UnderParent:
     def __init__(self, rivals: Rivals, root: Path) -> None:
         self.rivals = rivals
         self.code = UserCode(root)
-        self.lulls = Lulls(_PATIENCE_S)
+        self.lulls = Lulls()
 
     def lock(self, name: str) -> None:
         pass
@@ -59,6 +57,7 @@ class ReplicaMeter(Meter):
             return
         lulls = self._host.lulls
         lulls.best_us = min(lulls.best_us, known.best_probe_us or lulls.best_us)
+        lulls.patience_s = self._request.patience_s
         named = options.plan.device
         plan = dataclasses.replace(
             options.plan,

@@ -45,6 +45,7 @@ class Run(Struct, tag=True):
     known: list[Known]
     profile: bool = False
     in_turns: bool = False  # wait for a Turn before each round
+    patience_s: float = 0.0  # how long to wait for a calm core
 
 
 class Turn(Struct, tag=True):

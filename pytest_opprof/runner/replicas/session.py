@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Generator
@@ -112,6 +113,8 @@ class _Session:
                 done = self._run(request.test, items.get(request.test))
                 done.leak = self._redirect.leak() if self._redirect else None
                 protocol.send(self._replies, done)
+        # The parent waits for the exit, most of which would go on collecting torch's objects.
+        gc.freeze()
         return True
 
     @pytest.hookimpl(wrapper=True, trylast=True)
