@@ -22,12 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         status: int = args.run(args)
-        sys.stdout.flush()
     except (BadTrace, trends.BadResults) as error:
         return _refuse(str(error))
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _FINE
     except OSError as error:
         path = getattr(args, "html", None) or error.filename
         return _refuse(f"{path}: {error.strerror or error}")
@@ -146,8 +142,12 @@ def _protect(output: Path | None, inputs: Sequence[Path]) -> None:
 def _print(output: str | bytes) -> None:
     if isinstance(output, str):
         output = output.encode(sys.stdout.encoding or "utf-8", errors="backslashreplace")
-    sys.stdout.flush()
-    sys.stdout.buffer.write(output)
+    try:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(output)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; the exit status still holds
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _refuse(message: str) -> int:

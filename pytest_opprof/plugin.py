@@ -23,6 +23,8 @@ def pytest_configure(config: pytest.Config) -> None:
     settings = read_settings(config)
     if settings.only:
         config.pluginmanager.register(_OnlyPerfTests(), "opprof-only")
+    if config.option.opprof_strict and not settings.enabled:
+        config.pluginmanager.register(_NothingToBeStrictAbout(), "opprof-idle")
     if (settings.enabled or settings.prune) and not config.option.help:
         from pytest_opprof.runner.wiring import register_plugins
 
@@ -49,3 +51,9 @@ class _OnlyPerfTests:
     ) -> None:
         config.hook.pytest_deselected(items=[item for item in items if not is_perf_test(item)])
         items[:] = filter(is_perf_test, items)
+
+
+class _NothingToBeStrictAbout:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        line = "NOTHING WAS MEASURED: --opprof-strict needs --opprof"
+        terminalreporter.write_line(line, yellow=True, bold=True)

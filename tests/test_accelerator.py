@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pytest_opprof.record.devices import find_device
+from pytest_opprof.record.devices import find_device, release_memory
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_a_step_that_leaves_the_gpu_alone_is_a_cpu_step(gpu):
 
 
 @pytest.mark.parametrize(
-    ("bad_profiles", "verdict", "profiles"), [(1, "new", 2), (9, "unmeasured", 3)]
+    ("bad_profiles", "verdict", "profiles"), [(1, "new", 3), (9, "unmeasured", 6)]
 )
 def test_a_profile_that_lost_kernels_is_retried(gpu, bad_profiles, verdict, profiles):
     """Field case."""
@@ -152,7 +152,7 @@ def test_torch_npu_gets_its_options_and_leaves_nothing_behind(gpu):
             handled = []
             options = {"experimental_config": "level 1", "on_trace_ready": handled.append}
             opprof.measure(lambda: kernel(300), profiler=options)
-            assert fake_npu.seen_options == ["level 1"]
+            assert fake_npu.seen_options == ["level 1"] * 2
             assert [type(one) for one in handled] == [fake_npu.profile]
     """)
     before = multiprocessing.get_start_method(allow_none=True)
@@ -207,3 +207,50 @@ def test_the_lock_is_named_after_the_physical_device(
     monkeypatch.setattr(torch, device, module, raising=False)
     monkeypatch.setenv(variable, "3, 5")
     assert find_device(f"{device}:1").lock_name == expected
+
+
+def test_the_steps_that_count_do_not_depend_on_the_length_of_the_warm_up(gpu):
+    gpu.write("""
+        from fake_gpu import kernel
+
+        def test_step(opprof):
+            for size in opprof.steps(range(1, 500)):
+                spend(setting("HOST_US"))
+                torch.ones(size, 4) @ torch.ones(4, 4)
+                kernel(10 * size)
+    """)
+    quick, slow = (gpu.check(HOST_US=time_us).only for time_us in (2000, 90_000))
+    assert (quick["flops"], quick["time_us"]) == (slow["flops"], slow["time_us"])
+
+
+def test_a_few_items_that_come_once_are_enough(gpu):
+    gpu.write("""
+        from fake_gpu import kernel
+
+        def test_step(opprof):
+            for _ in opprof.steps(iter(range(30))):
+                kernel(300)
+    """)
+    assert gpu.check().only["time_us"] == 300
+
+
+def test_our_own_flush_does_not_make_a_cpu_step_a_gpu_step(gpu):
+    gpu.write("def test_step(opprof): opprof.measure(lambda: spend(9e4), cold_cache=True)")
+    result = gpu.check().only
+    assert (result["device"], result["verdict"]) == ("cpu", "new")
+
+
+def test_the_device_that_holds_the_tensors_is_measured_and_its_cache_released(monkeypatch):
+    released = []
+    module = types.SimpleNamespace(
+        is_initialized=lambda: True,
+        device_count=lambda: 2,
+        current_device=lambda: 0,
+        memory_allocated=lambda index: 4096 * index,
+        synchronize=lambda device=None: None,
+        empty_cache=lambda: released.append(True),
+    )
+    monkeypatch.setattr(torch, "cuda", module)
+    assert find_device(None).torch_name == "cuda:1"
+    release_memory()
+    assert released == [True]

@@ -1,11 +1,13 @@
 """The opprof command."""
 
 import json
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from trace_samples import kineto, launched, save, swimlane, x
+from trace_samples import ascend, kineto, launched, process, save, swimlane, x
 
 from pytest_opprof.cli import main
 
@@ -138,3 +140,90 @@ def test_trends_follow_the_documented_formats_and_leave_out_what_was_not_measure
     rows = convert("github-action-benchmark")
     assert rows[0] == {"name": "test_it.py::test_step (mm): time", "unit": "us", "value": time_us}
     assert [set(row) for row in rows] == [{"name", "unit", "value"}] * 4
+
+
+def test_an_ascend_launch_whose_kernel_is_lost_is_no_speed_up(opprof):
+    lost = [row for row in ascend() if row["name"] != "MatMul"]
+    status, _, err = opprof("diff", "a", "b", a=ascend(), b=lost)
+    assert (status, "lost the kernels of 1 launches" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [x("PyTorch Profiler (0)", "Trace", 0, 50, pid="Spans", tid="PyTorch Profiler")],
+        [process(1, "Ascend Hardware"), x("ON", None, 10, 1, pid=1, **{"Task Type": "ON"})],
+    ],
+)
+def test_a_profile_in_which_nothing_ran_is_refused(opprof, rows):
+    status, _, err = opprof("diff", "a", "a", a=rows)
+    assert (status, "recorded nothing" in err) == (2, True)
+
+
+def test_a_last_step_that_only_asked_for_an_item_does_not_hide_more_work(opprof):
+    def rows(size):
+        shapes = {"Input Dims": [[size, 32], [32, 16]], "Input type": ["float", "float"]}
+        return [
+            x("ProfilerStep#0", "user_annotation", 0, 1000),
+            x("aten::mm", "cpu_op", 10, 900, **shapes),
+            x("ProfilerStep#1", "user_annotation", 1001, 20),
+            x("enumerate(DataLoader)", "user_annotation", 1002, 10),
+        ]
+
+    status, out, _ = opprof("diff", "a", "b", "--json", a=rows(64), b=rows(128))
+    (result,) = json.loads(out)["results"]
+    assert (status, result["metric"], result["time_us"]) == (1, "flops", 1000)
+
+
+def test_device_time_outside_steps_is_said_and_the_unit_never_changes(opprof):
+    rows = kineto()["traceEvents"]
+    stray = [*rows, x("stray", "kernel", 9000, 1200, pid=0, tid=7, correlation=999)]
+    assert "50% of device time belongs to no step" in opprof("diff", "a", "b", a=rows, b=stray)[1]
+    stepless = [row for row in rows if not row["name"].startswith("ProfilerStep")]
+    status, _, err = opprof("diff", "b", "a", b=stepless)
+    assert (status, "only one of them is divided into steps" in err) == (2, True)
+
+
+def test_steps_that_replay_a_smaller_graph_are_complete(opprof):
+    def rows(small_us):
+        for step, kernels_us in enumerate([[small_us]] * 4 + [[100, 100]]):
+            at = 1000 * step
+            yield x(f"ProfilerStep#{step}", "user_annotation", at, 900)
+            yield x("cudaGraphLaunch", "cuda_runtime", at + 1, 2, correlation=step + 1)
+            for n, us in enumerate(kernels_us):
+                yield x("k", "kernel", at + 9 + 200 * n, us, pid=0, tid=7, correlation=step + 1)
+
+    assert opprof("diff", "a", "b", a=list(rows(100)), b=list(rows(150)))[0] == 1
+
+
+def test_another_tools_runtime_is_not_taken_for_torchs(opprof):
+    rows = [x("Engine::run", "runtime", 0, 9), x("k", "enqueue", 1, 5, pid=2)]
+    out = opprof("summary", "a", "--json", "--lanes=process 2", a=rows)[1]
+    assert json.loads(out)["kernel_time_us"] == 5
+
+
+def test_a_thousands_separator_is_not_read_as_a_decimal_comma(opprof):
+    status, _, err = opprof("summary", "a", a='Name,Start Time(us),Duration(us)\nA,17.5,"1,234"\n')
+    assert (status, "thousands separators" in err) == (2, True)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
+def test_a_report_is_written_into_a_special_file_and_not_over_it(opprof, tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor() as pool, open(os.open(pipe, os.O_RDWR), "wb") as held_open:
+        page = pool.submit(pipe.read_text, "utf-8")
+        assert opprof("report", "a", "--html=pipe", a=kineto())[0] == 0
+        held_open.close()
+        assert "</html>" in page.result()
+    assert pipe.is_fifo()
+
+
+def test_a_closed_pipe_does_not_turn_a_regression_into_a_pass(tmp_path):
+    old, new = (save(tmp_path / str(us), kineto(gemm_us=us)) for us in (300, 450))
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as output:
+        command = [sys.executable, "-m", "pytest_opprof.cli", "diff", old, new]
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (1, b"")

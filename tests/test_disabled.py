@@ -52,3 +52,8 @@ def test_nothing_heavy_is_imported(project):
             assert not {"torch", "scipy", "jinja2", "numpy"} & set(sys.modules)
     """)
     project.run(subprocess=True).outcome.assert_outcomes(passed=1)
+
+
+def test_strict_alone_says_that_nothing_was_measured(project):
+    project.write("def test_step(opprof): opprof(spend, 1)")
+    assert "--opprof-strict needs --opprof" in project.run("--opprof-strict").text

@@ -54,3 +54,21 @@ def test_a_bad_file_fails_its_test_and_is_not_read_without_the_flag(project):
     run = project.update()
     assert (run.ret, run.only["verdict"], project.baselines()) == (1, "unmeasured", {})
     assert "trace.json: No such file" in run.text
+
+
+def test_a_refused_traces_host_name_stays_out_of_the_report(project):
+    project.write("def test_step(opprof): opprof.load('gpubox_42.1736408883000.pt.trace.json')")
+    save(project.path / "gpubox_42.1736408883000.pt.trace.json", "[")
+    assert project.check().ret == 1
+    page = (project.path / "reports/opprof.html").read_text()
+    assert ("worker.1736408883000" in page, "gpubox" in page) == (True, False)
+
+
+def test_a_paired_run_does_not_call_a_fixed_file_confirmed(project):
+    for folder, gemm_us in ((".", 500), ("other", 300)):
+        project.write(LOAD, f"{folder}/test_it.py")
+        save(project.path / folder / "trace.json", kineto(gemm_us=gemm_us))
+    for name in ("conftest.py", "fake_time.py"):
+        shutil.copy(project.path / name, project.path / "other")
+    result = project.run("--opprof-against=other", "test_it.py", runs=5).only
+    assert (result["verdict"], "unconfirmed" in result["reason"]) == ("regressed", True)

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 from project import STEP
+from trace_samples import kineto, save
 
 GONE = STEP.replace("test_step", "test_gone")
 
@@ -53,3 +54,25 @@ def test_prune_keeps_another_machines_parameters(project):
     assert len(project.baselines()) == 2
     project.run("--opprof-prune", "--opprof-machine=gpu")
     assert len(project.baselines()) == 1
+
+
+def test_prune_keeps_a_test_that_may_exist_only_beside_its_device(project):
+    save(project.path / "trace.json", kineto())
+    project.write(STEP + "def test_gpu(opprof): opprof.load('trace.json')")
+    project.update("--opprof-work-only")
+    project.write(STEP)
+    assert "its device is unused" in project.run("--opprof-prune", "--opprof-work-only").text
+    assert len(project.baselines()) == 2
+    project.write(STEP + "def test_renamed(opprof): opprof.load('trace.json')")
+    project.run("--opprof-prune", "--opprof-work-only")
+    assert len(project.baselines()) == 1
+
+
+def test_a_refused_prune_keeps_measurements_too(project):
+    source = "def test_step(opprof):\n for n in {!r}: opprof.measure(lambda: spend(99), name=n)"
+    project.write(source.format("ab"))
+    project.update("--opprof-work-only")
+    before = project.baselines()
+    project.write(source.format("a"))
+    project.update("--opprof-work-only", "--opprof-prune", "-k", "step")
+    assert project.baselines() == before

@@ -127,3 +127,18 @@ def test_replicas_last_keep_wide_fixtures_and_write_no_reports(project, monkeypa
     assert [result["stored"] for result in run.results] == [True] * 4
     assert (project.path / "log").read_text().split() == ["up", "1", "2", "down"] * 2
     assert 'tests="4"' in (project.path / "junit.xml").read_text()
+
+
+def test_a_replica_applies_the_tests_warning_filters_and_takes_numpy_arguments(project):
+    project.pytester.makeini("[pytest]\nfilterwarnings = error::UserWarning:test_it")
+    project.write("""
+        import warnings, numpy
+
+        @pytest.mark.filterwarnings("ignore:expected")
+        def test_step(opprof):
+            warnings.warn("expected")
+            opprof.measure(lambda: spend(1000), name=numpy.str_("a"), threads=numpy.int64(1))
+    """)
+    result = project.update(runs=2).only
+    assert (result["stored"], result["processes"], result["name"]) == (True, 2, "a")
+    assert project.update("--opprof-work-only").only["stored"]

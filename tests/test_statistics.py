@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_opprof.analysis.record import Conditions, Environment, Record
-from pytest_opprof.analysis.work import Work
+from pytest_opprof.analysis.work import Count, Work
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.statistics import Noise, Score, difference
 from pytest_opprof.judge.verdict import decide
@@ -41,13 +41,15 @@ class Machine:
         return [self.sample(time_us, **state) for _ in range(5)]
 
 
-def record(samples):
-    return Record(None, Conditions("cpu", 1), Environment(*[""] * 6), Work({}), samples)
+def record(samples, **counts):
+    work = Work({name: Count(value, value, value) for name, value in counts.items()})
+    return Record(None, Conditions("cpu", 1), Environment(*[""] * 6), work, samples)
 
 
-def judge(old, new, **rules):
+def judge(old, new, allocated_bytes=0, **rules):
     """The plugin's loop: a further process for as long as the judge wants one."""
-    evidence = Evidence(test="t", record=record([]), baseline=old and record(old))
+    ours, theirs = (record(side, allocated_bytes=allocated_bytes) for side in ([], old))
+    evidence = Evidence(test="t", record=ours, baseline=old and theirs)
     for sample in new:
         evidence.record.samples.append(sample)
         decision = decide(evidence, Rules(**rules))
@@ -142,6 +144,29 @@ def test_probes_that_disagree_give_unmeasured():
     new = machine.run(1500)
     new[0].probes_us["python"] = [150.0] * ROUNDS
     assert verdict(machine.run(1000), new) == "unmeasured"
+    more_work = Evidence(
+        test="t", record=record(new[:1], syncs=1), baseline=record(machine.run(1000), syncs=0)
+    )
+    assert decide(more_work, Rules()).result.verdict == "regressed"
+
+
+@pytest.mark.parametrize(("slowdown", "expected"), [(1, "unchanged"), (1.25, "regressed")])
+def test_a_core_that_is_never_calm_is_compared_with_the_baselines_slow_rounds(slowdown, expected):
+    machine = Machine(spread=0.01)
+    old = machine.run(1000)
+    for sample in old:
+        sample.disturbed = machine.sample(2100, core=1.7)
+    result = judge(old, machine.run(2100 * slowdown, core=1.7)).result
+    assert (result.verdict, result.change) == (expected, pytest.approx(slowdown - 1, abs=0.03))
+
+
+@pytest.mark.parametrize(("allocated_bytes", "fails"), [(10_000_000, False), (1000, True)])
+def test_slower_memory_excuses_only_a_step_that_streams_it(allocated_bytes, fails):
+    machine = Machine(spread=0.01)
+    old, new = machine.run(1000), machine.run(1300)
+    for before, now in zip(old, new, strict=True):
+        before.memory_bytes_per_us, now.memory_bytes_per_us = 13_000, 10_000
+    assert judge(old, new, allocated_bytes).result.fails == fails
 
 
 def test_waiting_for_a_core_is_taken_out_unless_the_step_ran_on_meanwhile():

@@ -18,6 +18,8 @@ from pytest_opprof.trace import labels
 from pytest_opprof.trace.launches import starts_kernel
 from pytest_opprof.trace.model import Kind, Trace
 
+_RECURS = 3
+
 
 class IncompleteProfile(Exception):
     """The profile cannot be trusted. The message says why."""
@@ -111,7 +113,13 @@ def _complete(steps: list[Step]) -> list[Step]:
     most: Counter[tuple[int, int]] = Counter()
     for step in answered:
         most[calls(step)] = max(most[calls(step)], kernels(step))
-    return [step for step in answered if not step.host or kernels(step) == most[calls(step)]]
+    # A loss does not repeat exactly, so a count that recurs is a smaller graph.
+    seen = Counter(map(kernels, answered))
+    return [
+        step
+        for step in answered
+        if not step.host or kernels(step) == most[calls(step)] or seen[kernels(step)] >= _RECURS
+    ]
 
 
 def _graph_breaks(step: Step) -> list[str]:

@@ -11,6 +11,7 @@ from pytest_opprof.trace import labels
 from pytest_opprof.trace.launches import count_lost
 from pytest_opprof.trace.model import DEVICE_WORK, Allocation, Event, Kind, Trace
 
+WHOLE_TRACE = "the whole trace"
 _HOST = (Kind.OP, Kind.REGION, Kind.LAUNCH)
 
 
@@ -48,7 +49,7 @@ def whole_as_step(trace: Trace) -> Step:
     start_ns = min(event.start_ns for event in timed)
     blocks = (one for one in trace.allocations if one.on_device == on_device)
     return Step(
-        Event("the whole trace", Kind.STEP, 0, start_ns, span_ns(timed)),
+        Event(WHOLE_TRACE, Kind.STEP, 0, start_ns, span_ns(timed)),
         [event for event in trace.events if event.kind in _HOST],
         device,
         sorted(blocks, key=lambda one: one.at_ns),

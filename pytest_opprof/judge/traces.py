@@ -5,6 +5,7 @@ from __future__ import annotations
 from pytest_opprof.analysis.counting import IncompleteProfile
 from pytest_opprof.analysis.imported import count_trace
 from pytest_opprof.analysis.record import Conditions, Environment, Record
+from pytest_opprof.analysis.steps import WHOLE_TRACE
 from pytest_opprof.analysis.work import Work
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Result
@@ -15,29 +16,32 @@ from pytest_opprof.trace.model import Trace
 def judge_traces(
     name: str, new: Trace, old: Trace | None = None, tolerance: float | None = None
 ) -> Result:
-    record, problem, notes = _record(new)
+    record, problem, notes, steps = _record(new)
     evidence = Evidence(test=name, record=record, problem=problem, notes=notes, from_files=True)
     if old is None:
         evidence.missing = "the time of one step"
     else:
-        evidence.baseline, problem, notes = _record(old)
+        evidence.baseline, problem, notes, old_steps = _record(old)
         evidence.notes += [f"old trace: {note}" for note in notes if note not in evidence.notes]
         if problem:
             evidence.problem = f"in the old trace, {problem}"
         elif (old.device == "cpu") != (new.device == "cpu"):
             evidence.problem = "only one of them has device work"
+        elif [WHOLE_TRACE] in (steps, old_steps) and max(len(steps), len(old_steps)) > 1:
+            evidence.problem = "only one of them is divided into steps; record both alike"
         if old.device_model != new.device_model:
             evidence.notes.append(f"other hardware: {old.device_model} -> {new.device_model}")
     tolerances = {} if tolerance is None else dict.fromkeys(("time_us", "wall_us"), tolerance)
     return decide(evidence, Rules(runs=1, tolerances={**tolerances})).result
 
 
-def _record(trace: Trace) -> tuple[Record, str | None, list[str]]:
+def _record(trace: Trace) -> tuple[Record, str | None, list[str], list[str]]:
+    """Also any problem, the notes and the steps' names."""
     environment = Environment("", "", "", trace.device_model, "", "")
     record = Record(None, Conditions(trace.device, None), environment, Work({}))
     try:
         counted, timing = count_trace(trace)
     except IncompleteProfile as error:
-        return record, str(error), list(trace.notes)
+        return record, str(error), list(trace.notes), []
     record.work, record.samples = counted.work, [timing]
-    return record, None, counted.notes
+    return record, None, counted.notes, [step.range.name for step in counted.steps]

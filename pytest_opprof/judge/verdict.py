@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from pytest_opprof.analysis.causes import diagnose
 from pytest_opprof.analysis.units import format_us
 from pytest_opprof.judge.budgets import check_budgets, describe_speedup, estimate_speedup
@@ -43,6 +45,11 @@ def decide(evidence: Evidence, rules: Rules) -> Decision:
         notes=list(evidence.notes),
     )
     if reason := evidence.fault or evidence.problem or _probe_problem(evidence, rules):
+        if not (evidence.fault or evidence.problem):  # work is counted, whatever the probes say
+            untimed = replace(evidence, record=replace(record, samples=[]), references=[])
+            by_work = decide(replace(untimed, notes=[*evidence.notes, reason]), rules)
+            if by_work.result.verdict in ("regressed", "over_budget"):
+                return by_work
         result.reason = reason
         result.fails = bool(evidence.fault or rules.budgets or rules.strict)
         return Decision(result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytest_opprof.trace.model import Trace
@@ -40,6 +40,11 @@ class Plan:
         names += ["skip_first_wait"] if self.skip_first_wait else []
         return {name: getattr(self, name) for name in names}
 
+    def without_handlers(self) -> Plan:
+        """For a further profile: the user's handler and observer get the first alone."""
+        once = ("on_trace_ready", "execution_trace_observer")
+        return replace(self, profiler={k: v for k, v in self.profiler.items() if k not in once})
+
     @property
     def scheduled_steps(self) -> int:
         skipped_wait = self.wait if self.skip_first_wait else 0
@@ -59,6 +64,7 @@ class Recording:
     torch_version: str = ""
     threads: int = 1
     cycles: list[Trace] = field(default_factory=list)  # one trace per profiler cycle
+    warm_cycles: list[Trace] = field(default_factory=list)  # taken later, for device time alone
     leak_check: Trace | None = None  # a longer cycle, taken if memory grew in those
     timing: Timing | None = None
     reference: Timing | None = None  # the other side of a speedup

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "third_party_backend", "visible_custom_ops"]
@@ -21,7 +21,8 @@ def third_party_backend() -> str:
 @contextmanager
 def visible_custom_ops() -> Iterator[None]:
     """A newer torch calls custom operators by a short cut that the profiler does not see."""
-    operators: list[Any] = [getattr(one, "_opoverload", None) for one in OPDEFS.values()]
+    defined = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
+    operators: list[Any] = [getattr(one, "_opoverload", None) for one in defined.values()]
     hidden = [one for one in operators if getattr(one, "_is_pyobj_dispatcher_enabled", bool)()]
     for operator in hidden:
         operator._enable_pyobj_dispatch(False)

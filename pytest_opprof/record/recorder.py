@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import replace
 from statistics import median
 from typing import Protocol
 
@@ -138,18 +137,15 @@ class Recorder:
             self._use(find_device(None))
         if self.plan.ranges:
             yield from emit_ranges(self.plan, self._stepper, self._device, self._host.rivals)
-        with closing(Clock()) as clock:
-            if self._device.has_kernels and self._pace and self.plan.max_steps is None:
-                # Device time comes from the profile, so the device must be warm by then.
-                self._host.say("warming up")
-                yield from self._new_pacer(clock).warm_up()
-                self._pacer = None
-            if self._profile or self._device.has_kernels:
-                with manual_gc() as self._collect:
-                    yield from self._profiled_pass()
-            if self._pace:
-                with manual_gc() as self._collect:
-                    yield from self._timed_pass(self._pace, clock)
+        # Before any warm-up, whose length varies, so that every process counts the same steps.
+        if self._profile or self._device.has_kernels:
+            with manual_gc() as self._collect:
+                yield from self._profiled_pass()
+        if self._pace:
+            with closing(Clock()) as clock, manual_gc() as self._collect:
+                yield from self._timed_pass(self._pace, clock)
+                if self._device.has_kernels and self.plan.max_steps is None:
+                    yield from self._warm_profile()
 
     def _use(self, device: Device) -> None:
         self._device = device
@@ -205,12 +201,17 @@ class Recorder:
             for trace in (yield from self._run_profiler(profiler)):
                 recording.leak_check = self._label(trace)
 
+    def _warm_profile(self) -> Steps[None]:
+        """Device time comes from a profile, and only now is the device warm."""
+        self._host.say("profiling the warm device")
+        self._stepper.rewind()
+        profiler = Profiler(self.plan.without_handlers(), self._device, self._host.rivals)
+        cycles = yield from self._retry_while_incomplete((yield from self._run_profiler(profiler)))
+        self.recording.warm_cycles = [self._label(trace) for trace in cycles]
+
     def _retry_while_incomplete(self, cycles: list[Trace]) -> Steps[list[Trace]]:
         """The first kernels of a profile are sometimes lost. Keeps the best attempt."""
-        # The user's handler and observer have had their one cycle.
-        once = ("on_trace_ready", "execution_trace_observer")
-        options = {key: value for key, value in self.plan.profiler.items() if key not in once}
-        plan = replace(self.plan, profiler=options)
+        plan = self.plan.without_handlers()
         lost = sum(map(count_lost_in_steps, cycles))
         for _ in range(_RETRIES):
             if not lost or self._stepper.left < plan.scheduled_steps + MIN_ROUNDS:

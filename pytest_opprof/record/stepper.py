@@ -50,6 +50,9 @@ class Stepper:
     def run(self, count: int = 1) -> Steps[None]:
         raise NotImplementedError
 
+    def rewind(self) -> None:
+        """Goes back to the first item, where items can be iterated again."""
+
     def step(self) -> Steps[None]:
         self.prepare()
         yield from self.run()
@@ -102,10 +105,13 @@ class LoopStepper(Stepper):
         if self._setup is not None:
             _refuse_lazy(self._setup())
 
+    def rewind(self) -> None:
+        self._iterator = iter(self._items)
+
     def _fetch(self) -> Any:
         for item in self._iterator:
             return item
-        self._iterator = iter(self._items)
+        self.rewind()
         for item in self._iterator:
             return item
         raise OutOfSteps

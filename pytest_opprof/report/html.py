@@ -111,6 +111,11 @@ def _format_figure(name: str, value: float) -> str:
 
 
 def _write_atomically(path: Path, page: Iterable[str]) -> None:
+    if path.exists() and not path.is_file():  # such as /dev/null, which a rename would replace
+        with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(page)
+        return
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     # Not tempfile, whose files only their owner may read.
     draft = path.with_name(f".opprof-{uuid.uuid4().hex}.tmp")

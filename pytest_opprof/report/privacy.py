@@ -13,15 +13,15 @@ from pytest_opprof.trace.model import Trace
 # A trace file may come from someone else's machine.
 _ANY_HOME = r"(?:/home|/Users|[A-Za-z]:[\\/]+Users)[\\/]+[\w.-]+"
 # torch and torch_npu name their output <host>_<pid>, then a time.
-_WORKER = re.compile(r"^.+_\d+(?=[._]\d{10,}(\.pt\.trace\.json|_ascend_pt))")
+_WORKER = re.compile(r"(?<![\w.-])[\w.-]+_\d+(?=[._]\d{10,}(\.pt\.trace\.json|_ascend_pt))")
 
 
-def without_host(file_name: str) -> str:
-    return _WORKER.sub("worker", file_name)
+def without_host(text: str) -> str:
+    return _WORKER.sub("worker", text) if "_pt" in text or ".pt." in text else text
 
 
 class HomeHider:
-    """Writes `~` for a home folder."""
+    """Writes `~` for a home folder, and `worker` for the host in a trace's name."""
 
     def __init__(self) -> None:
         home = os.path.expanduser("~")
@@ -33,7 +33,7 @@ class HomeHider:
         self._pattern = re.compile(rf"(?<![\w.])(?:{choices})(?![\w-])")
 
     def text(self, text: str) -> str:
-        return self._pattern.sub("~", text)
+        return self._pattern.sub("~", without_host(text))
 
     def trace(self, trace: Trace) -> Trace:
         names = {name: self.text(name) for name in {event.name for event in trace.events}}

@@ -12,6 +12,7 @@ import pytest
 from pytest_opprof.judge.evidence import DEFAULT_RUNS, Rules
 from pytest_opprof.judge.verdict import Decision
 from pytest_opprof.record.clock import Clock
+from pytest_opprof.record.devices import release_memory
 from pytest_opprof.record.explain.code import UserCode
 from pytest_opprof.record.lulls import Lulls
 from pytest_opprof.record.recorder import empty_recording
@@ -156,6 +157,7 @@ class Bench:
             WORK_ONLY_FOLDER if self._settings.work_only else machine_key(environment)
         )
         if problem is None:
+            release_memory()
             self._lock.hold(case.take.lock_name for case in cases)
             if self._settings.paired:
                 compare_sides(cases, self._pool, self._timeout_s(), self.say)

@@ -16,6 +16,7 @@ from pytest_opprof.report import terminal
 from pytest_opprof.report.github import annotation
 from pytest_opprof.runner.outcome import ATTRIBUTE, Outcome
 from pytest_opprof.runner.outputs import check_destinations, writers
+from pytest_opprof.runner.prune import selection
 from pytest_opprof.runner.settings import Settings, show_path
 from pytest_opprof.runner.spool import Spool
 from pytest_opprof.store.folder import Store, Stored
@@ -25,6 +26,7 @@ from pytest_opprof.store.matching import merge
 class Controller:
     def __init__(self, config: pytest.Config, settings: Settings, store: Store) -> None:
         self.machines: set[str] = set()
+        self.devices: set[str] = set()
         self._config = config
         self._settings = settings
         self._store = store
@@ -104,6 +106,7 @@ class Controller:
 
     def _accept(self, outcome: Outcome, *, passed: bool) -> None:
         self.machines.add(outcome.machine)
+        self.devices.update(entry.result.device for entry in outcome.entries if entry.result.work)
         self._torch_versions.add(outcome.torch)
         self._results[outcome.test] = [entry.result for entry in outcome.entries]
         with self._writing(Path(tempfile.gettempdir())):
@@ -120,7 +123,8 @@ class Controller:
         fresh = [entry for entry in outcome.entries if entry.store]
         # Where a measurement went wrong, the test may not have reached all the others.
         measured = [entry.record for entry in outcome.entries if entry.record and entry.result.work]
-        prune = self._settings.prune and len(measured) == len(outcome.entries)
+        whole = len(measured) == len(outcome.entries) and not selection(self._config)
+        prune = self._settings.prune and whole
         with self._writing(Path(self._store.show(outcome.machine, outcome.test))):
             old = self._store.load(outcome.test).get(outcome.machine, Stored()).records
             records = merge(old, [e.record for e in fresh if e.record], measured * prune)

@@ -45,6 +45,10 @@ class Case:
         )
         return cls(take, evidence, rules)
 
+    def read_the_same_file(self, take: Take | None) -> bool:
+        """Reading a fixed file again confirms nothing."""
+        return bool(take and take.from_file and take.record.samples == self.take.record.samples)
+
     def known(self, *, wanted: bool) -> Known:
         take, conditions = self.take, self.take.record.conditions
         return Known(
@@ -106,8 +110,7 @@ def settle(
             by_name = {take.record.name: take for take in done.takes}
             for index in wanting:
                 case, take = cases[index], by_name.get(known[index].name)
-                if take and take.from_file and take.record.samples == case.take.record.samples:
-                    # The test reads a fixed file, and reading it again confirms nothing.
+                if case.read_the_same_file(take):
                     case.rules = replace(case.rules, runs=case.evidence.replicates)
                 else:
                     add_sample(case.evidence, take)

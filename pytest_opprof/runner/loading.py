@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_opprof.analysis.counting import IncompleteProfile
+from pytest_opprof.analysis.flops import FormulaError
 from pytest_opprof.analysis.imported import count_trace
 from pytest_opprof.analysis.record import Conditions, Record
 from pytest_opprof.analysis.work import Work
@@ -32,6 +33,9 @@ def load_take(name: str | None, path: Path, lanes: Sequence[str], *, work_only: 
         counted, timing = count_trace(trace)
     except IncompleteProfile as error:
         take.problem = str(error)
+        return take
+    except FormulaError as error:
+        take.fault = str(error)
         return take
     add_counts(take, counted)
     if not work_only:

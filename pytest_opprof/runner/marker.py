@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import pytest
@@ -66,6 +67,9 @@ def _merge(layers: list[Mapping[str, Any]]) -> Options:
     merged["profiler"] = profiler
     if merged.get("device") is not None:
         merged["device"] = str(merged["device"])  # it may be a torch.device
+    for name, value in merged.items():
+        if isinstance(value, Integral) and not isinstance(value, bool):
+            merged[name] = plain_number(value)
     plan = Plan(**{name: value for name, value in merged.items() if name in _PLAN_FIELDS})
     if plan.max_steps is not None and plan.max_steps < plan.scheduled_steps:
         raise InvalidArgument(

@@ -41,7 +41,7 @@ class Meter:
     def measure(
         self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
     ) -> Steps[None]:
-        self._begin(name, options)
+        name = self._begin(name, options)
         pace = None if self._work_only else Pacer.run
         recorder = Recorder(options.plan, stepper, self._host, pace=pace, reference=reference)
         profiled = options.plan.active * options.plan.repeat
@@ -54,7 +54,7 @@ class Meter:
         yield from self._record(name, recorder)
 
     def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
-        self._begin(name, options)
+        name = self._begin(name, options)
         self.takes[name] = load_take(name, path, lanes, work_only=self._work_only)
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
@@ -91,7 +91,8 @@ class Meter:
                 name, recorder.plan, recorder.recording, work_only=self._work_only
             )
 
-    def _begin(self, name: str | None, options: Options) -> None:
+    def _begin(self, name: str | None, options: Options) -> str | None:
+        """Returns the name as a built-in string, since no subclass reaches the controller."""
         if self._closed:
             fail(f"{self._test}: the verdict is already given, so nothing can measure in teardown")
         if options.plan.lines and importlib.util.find_spec("line_profiler") is None:
@@ -101,4 +102,6 @@ class Meter:
                 check_name(option, profiler_options(), "profiler option")
         except InvalidArgument as error:
             fail(f"{self._test}: {error}")
+        name = None if name is None else str.__str__(name)
         self.options[name] = options
+        return name

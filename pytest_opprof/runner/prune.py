@@ -55,6 +55,14 @@ class Census:
             self.collected = None
 
 
+def selection(config: pytest.Config) -> str | None:
+    """How the command leaves tests out, if it does."""
+    for option, flag in _FILTERS.items():
+        if getattr(config.option, option, None):
+            return f"{flag} selects only some tests"
+    return "only some tests were named" if any("::" in arg for arg in config.args) else None
+
+
 class Pruner:
     def __init__(
         self,
@@ -62,7 +70,9 @@ class Pruner:
         store: Store,
         census: Census,
         own_machines: Callable[[], Collection[str]],
+        used_devices: Collection[str],
     ) -> None:
+        self._used_devices = used_devices
         self._config = config
         self._store = store
         self._census = census
@@ -83,6 +93,9 @@ class Pruner:
             # Parameters often depend on the hardware, so another machine's may be right for it.
             if machine not in own_machines and test.partition("[")[0] in functions:
                 continue
+            if self._may_need_another_device(machine, test):
+                self._lines.append(f"kept {self._store.show(machine, test)}: its device is unused")
+                continue
             try:
                 self._store.delete(machine, test)
             except OSError as error:
@@ -99,16 +112,20 @@ class Pruner:
             terminalreporter.write_line(line)
 
     def _obstacle(self, session: pytest.Session, collected: Collected | None) -> str | None:
-        for option, flag in _FILTERS.items():
-            if getattr(self._config.option, option, None):
-                return f"{flag} selects only some tests"
-        if any("::" in arg for arg in self._config.args):
-            return "only some tests were named"
+        if why := selection(self._config):
+            return why
         if collected is None or collected.errors:
             return "collection had errors, or a worker crashed"
         if session.exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             return "the run was cut short or found no tests"
         return None
+
+    def _may_need_another_device(self, machine: str, test: str) -> bool:
+        """A test is often defined only where its device is present."""
+        stored = self._store.load(test).get(machine)
+        devices = {record.conditions.device for record in stored.records} if stored else set()
+        has_file = (self._config.rootpath / test.partition("::")[0]).exists()
+        return has_file and not devices <= {"cpu", *self._used_devices}
 
     def _was_searched(self, test: str, collected: Collected) -> bool:
         file = test.partition("::")[0]

@@ -97,7 +97,9 @@ def _count(take: Take, plan: Plan, recording: Recording) -> None:
     if not plan.profiler.get("record_shapes", True):
         del work.counts["flops"]
     if recording.timing:
-        recording.timing.device_us = counted.device_us
+        cycles = recording.warm_cycles
+        warm = count_work(cycles, has_kernels=True, has_memory=False) if cycles else counted
+        recording.timing.device_us = warm.device_us
     add_counts(take, counted)
 
 

@@ -32,18 +32,20 @@ def register_plugins(config: pytest.Config, settings: Settings) -> None:
 
     store = Store(settings.baselines, show_path(config, settings.baselines))
     used_machines: set[str] = set()
+    used_devices: set[str] = set()
     if settings.enabled:
         if settings.paired:
             check_other_side(config, settings)
         controller = Controller(config, settings, store)
-        used_machines = controller.machines
+        used_machines, used_devices = controller.machines, controller.devices
         register(controller, "opprof-controller")
         register(BaselineServer(store), "opprof-baselines")
         register(Gate(config, settings, store.load), "opprof-gate")
     if settings.prune:
         host = WORK_ONLY_FOLDER if settings.work_only else machine_key(describe_environment("", ""))
         own = settings.machine or host
-        register(Pruner(config, store, census, lambda: {own, *used_machines}), "opprof-pruner")
+        pruner = Pruner(config, store, census, lambda: {own, *used_machines}, used_devices)
+        register(pruner, "opprof-pruner")
 
 
 def _refuse_several_ranks() -> None:

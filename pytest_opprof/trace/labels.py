@@ -6,5 +6,6 @@ PROFILER_STEP = "ProfilerStep#"
 PAUSED = "opprof::paused"
 # Stands for a launch in a trace that has no runtime calls to rely on.
 IMPLIED_LAUNCH = "torch_to_npu"
+UNANSWERED_LAUNCH = "Launch of a lost Kernel"
 COMPILED_REGION = "Torch-Compiled Region"
 GRAPH_BREAK_ARG = "graph break"

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from contextlib import suppress
+
 import torch
 
 from pytest_opprof.record.devices.accelerator import Accelerator
@@ -18,9 +21,8 @@ _FAMILIES: dict[str, type[Accelerator]] = {"cuda": Cuda, "npu": Ascend}
 def find_device(name: str | None) -> Device:
     """The named device. With no name, an accelerator that this process uses, or else the CPU."""
     if name is None:
-        for type in ("cuda", "xpu", "npu", "hpu", "mtia", third_party_backend()):
-            if getattr(getattr(torch, type, None), "is_initialized", bool)():
-                return _FAMILIES.get(type, Accelerator)(type)
+        for type in _initialised():
+            return _FAMILIES.get(type, Accelerator)(type)
         return Mps() if Mps.in_use() else Device()
     type, _, index = name.partition(":")
     if type == "cpu":
@@ -31,6 +33,20 @@ def find_device(name: str | None) -> Device:
     elif _count(type) > int(index or 0):
         return _FAMILIES.get(type, Accelerator)(type, int(index) if index else None)
     raise Unmeasurable(f"device {name!r} is not available here; skip the test where it is absent")
+
+
+def release_memory() -> None:
+    """Hands cached device memory back, or one process's peak would starve the others."""
+    for type in _initialised():
+        gc.collect()
+        # After a fault on the device every call raises, and the test has reported that already.
+        with suppress(RuntimeError):
+            getattr(getattr(torch, type), "empty_cache", bool)()
+
+
+def _initialised() -> list[str]:
+    types = dict.fromkeys(("cuda", "xpu", "npu", "hpu", "mtia", third_party_backend()))
+    return [one for one in types if getattr(getattr(torch, one, None), "is_initialized", bool)()]
 
 
 def _count(type: str) -> int:

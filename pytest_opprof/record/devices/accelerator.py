@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.plan import Unmeasurable
 from pytest_opprof.trace.launches import starts_kernel
-from pytest_opprof.trace.model import DEVICE_WORK, Trace
+from pytest_opprof.trace.model import DEVICE_WORK, Kind, Trace
 
 _VISIBLE_DEVICES = {
     "cuda": ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
@@ -29,7 +29,7 @@ class Accelerator(Device):
         super().__init__()
         self.type = type
         self._module: Any = getattr(torch, type)
-        self._index: int = self._module.current_device() if index is None else index
+        self._index: int = _index_in_use(self._module) if index is None else index
         self._has_clock = hasattr(self._module, "clock_rate")
         # Some backends have one device per process, and take no argument.
         takes_device = inspect.signature(self._module.synchronize).parameters
@@ -72,10 +72,22 @@ class Accelerator(Device):
             return None
 
     def was_used(self, trace: Trace) -> bool:
-        return any(e.kind in DEVICE_WORK or starts_kernel(e) for e in trace.events) or (
-            any(allocation.on_device for allocation in trace.allocations)
-            or self._cannot_tell(trace)
-        )
+        steps = [event for event in trace.events if event.kind is Kind.STEP]
+
+        def in_step(at_ns: int) -> bool:
+            return any(step.start_ns <= at_ns <= step.end_ns for step in steps)
+
+        launches = [event for event in trace.events if event.kind is Kind.LAUNCH]
+        work = {event.correlation for event in trace.events if event.kind in DEVICE_WORK}
+        # Such as our own flushing of the cache.
+        between_steps = {e.correlation for e in launches if not in_step(e.start_ns)} - {0}
+        if (
+            work - between_steps
+            or any(starts_kernel(event) and in_step(event.start_ns) for event in launches)
+            or any(one.on_device and in_step(one.at_ns) for one in trace.allocations)
+        ):
+            return True
+        return not work and self._cannot_tell(trace)
 
     def _cannot_tell(self, trace: Trace) -> bool:
         """Called on a trace with no sign of the device. False if it is sure to have been idle."""
@@ -85,3 +97,13 @@ class Accelerator(Device):
             f"the profiler recorded nothing from {self.type}, which this process uses; for a CPU "
             'test, set device="cpu"'
         )
+
+
+def _index_in_use(module: Any) -> int:
+    """The current device, unless all tensors are on one other."""
+    count = getattr(module, "device_count", lambda: 1)()
+    if count > 1 and hasattr(module, "memory_allocated"):
+        holding = [index for index in range(count) if module.memory_allocated(index)]
+        if len(holding) == 1:
+            return holding[0]
+    return int(module.current_device())

@@ -41,13 +41,13 @@ def compare_sides(
 
 
 def _pairs_to_run(case: Case) -> Iterator[int]:
-    evidence, rules = case.evidence, case.rules
+    evidence = case.evidence
     yield 1
-    while evidence.baseline and decide(evidence, rules).wants_process:
+    while evidence.baseline and decide(evidence, case.rules).wants_process:
         yield evidence.replicates + 1
     # Each run of a test lays its tensors out anew, so going round again sharpens every pair.
     for _ in range(_EXTRA_LAPS):
-        if decide(evidence, rules).result.verdict != "inconclusive":
+        if decide(evidence, case.rules).result.verdict != "inconclusive":
             return
         for number in range(1, evidence.replicates + 1):
             if evidence.replica_problem or not evidence.baseline:
@@ -78,7 +78,10 @@ def _add_pair(case: Case, cases: Sequence[Case], number: int, pool: Pool, timeou
     if timed:
         if failure := done[this].failure:
             raise ReplicaError(f"in a replica the test {failure}")
-        add_sample(evidence, next(iter(done[this].takes), None))
+        own = next(iter(done[this].takes), None)
+        if case.read_the_same_file(own):
+            case.rules = replace(case.rules, runs=1)
+        add_sample(evidence, own)
         if evidence.replica_problem is None:
             evidence.baseline.samples += take.record.samples
             if number < evidence.replicates:

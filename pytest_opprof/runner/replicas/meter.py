@@ -64,7 +64,7 @@ class ReplicaMeter(Meter):
             device=named if named and named.startswith(known.device) else known.device,
             threads=known.threads,
             cold_cache=known.cold_cache,
-            profiler={},  # the user's handlers have run in the parent
+            profiler=options.plan.without_handlers().profiler,  # they have run in the parent
             ranges=None,
             explain=options.plan.explain and self._is_other_side,
         )
@@ -76,7 +76,7 @@ class ReplicaMeter(Meter):
             pace=None if self._work_only else functools.partial(self._pace, known),
             reference=reference,
         )
-        yield from self._record(name, recorder)
+        yield from self._record(known.name, recorder)
 
     def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
         if name in self._known and self._known[name].wanted:

@@ -43,6 +43,7 @@ _NEUTRAL_OPTIONS: dict[str, Any] = {
     "numprocesses": 0,
     "pastebin": None,
     "report_log": None,
+    "runxfail": True,  # no verdict is raised here, so the test would pass unexpectedly
     "stepwise": False,
     "stepwise_reset": False,
     "stepwise_skip": False,
@@ -73,6 +74,7 @@ class _Session:
         if self._redirect:
             sys.meta_path.insert(0, self._redirect)
         self._meter: Meter | None = None
+        self._reports: list[pytest.TestReport] = []
         self._collection_errors: dict[str, str] = {}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -101,6 +103,7 @@ class _Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         # Only now, as in the parent: the project's own set-up may decide which torch is imported.
+        from pytest_opprof.record.devices import release_memory
         from pytest_opprof.record.rivals import Rivals
         from pytest_opprof.runner.replicas.meter import ReplicaMeter, UnderParent
 
@@ -111,10 +114,19 @@ class _Session:
             while isinstance(request := protocol.receive(self._requests, Request), Run):
                 self._meter = ReplicaMeter(self._start, request, host, self._wait)
                 done = self._run(request.test, items.get(request.test))
+                release_memory()
                 done.leak = self._redirect.leak() if self._redirect else None
                 protocol.send(self._replies, done)
         # The parent waits for the exit, most of which would go on collecting torch's objects.
         gc.freeze()
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        # The next test is unknown until it is asked for. Naming the parent node as next keeps
+        # wider fixtures, and those that the next test does not share are torn down here.
+        item.session._setupstate.teardown_exact(item)
+        self._reports = runtestprotocol(item, log=False, nextitem=item.parent)  # type: ignore[arg-type]
         return True
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -137,11 +149,12 @@ class _Session:
             return Done(
                 failure="was not found; its id must be the same in every process", absent=True
             )
-        # The next test is unknown until it is asked for. Naming the parent node as next keeps
-        # wider fixtures, and those that the next test does not share are torn down here.
-        item.session._setupstate.teardown_exact(item)
-        reports = runtestprotocol(item, log=False, nextitem=item.parent)  # type: ignore[arg-type]
-        for report in reports:
+        # Through the hook, whose wrappers apply such things as the test's warning filters.
+        self._reports = []
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        if not self._reports:
+            return Done(failure="was taken over by another plugin")
+        for report in self._reports:
             if not report.passed:
                 return Done(failure=f"{report.outcome} ({_gist(report)})")
         return Done(list(self._meter_for(item).takes.values()))

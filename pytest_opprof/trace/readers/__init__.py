@@ -43,6 +43,8 @@ def _read(chunks: Iterator[bytes], lanes: Sequence[str]) -> Trace:
         if dialect is None:
             return generic.finish(found, lanes)
         trace = dialect.finish(found)
+    if not trace.events:
+        raise BadTrace("the profiler recorded nothing in it; record it again")
     if lanes:
         raise BadTrace("this format marks its own device lanes, so do not choose any")
     return trace

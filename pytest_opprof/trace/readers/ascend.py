@@ -25,7 +25,7 @@ def recognises(found: Collected) -> bool:
     names = found.process_names.values()
     return (
         any(name.startswith(_HARDWARE) or name == "CANN" for name in names)
-        or "enqueue" in found.categories
+        or {"enqueue", "cpu_op"} <= found.categories
         or any(args.task_type for _, args in found.tasks)
     )
 
@@ -50,6 +50,7 @@ def finish(found: Collected) -> Trace:
             event.kind = Kind.COLLECTIVE
         if event.kind is not Kind.OTHER or process in _HOST:
             kept.append(event)
+    unanswered = _unanswered_launches(found, processes)
     trace.events = kept
     work = [event for event in kept if event.kind in DEVICE_WORK or event.kind is Kind.COLLECTIVE]
     working = {event.lane for event in work}
@@ -57,7 +58,7 @@ def finish(found: Collected) -> Trace:
         replace(lane, on_device=index in working) for index, lane in enumerate(found.named_lanes())
     ]
     find_regions(trace)
-    trace.events += _launches(found, work)
+    trace.events += _launches(found, work) + unanswered
     return trace
 
 
@@ -77,3 +78,13 @@ def _launches(found: Collected, work: list[Event]) -> list[Event]:
             launch = Event(labels.IMPLIED_LAUNCH, Kind.LAUNCH, *start, 0, len(launches) + 1)
             event.correlation = launches.setdefault(start, launch).correlation
     return list(launches.values())
+
+
+def _unanswered_launches(found: Collected, processes: list[str]) -> list[Event]:
+    """A flow that reaches no row of the device has lost its kernel."""
+    rows = {Point(event.lane, event.start_ns) for event in found.trace.events}
+    return [
+        Event(labels.UNANSWERED_LAUNCH, Kind.LAUNCH, *start, 0, -number)
+        for number, (start, end) in enumerate(found.flows(), 1)
+        if end not in rows and processes[end.lane].startswith(_HARDWARE)
+    ]

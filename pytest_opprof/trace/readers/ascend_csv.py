@@ -90,11 +90,15 @@ class _Table:
         self._trace = Trace(device="npu", device_model="Ascend")
         self._lanes: dict[Lane, int] = {}
         self._steps: dict[str, list[Event]] = {}
+        self._marks: set[str] = set()
         self._rounded = True
         self._bare = False  # some start has no decimals, or has an exponent
 
     def add(self, row: dict[str, str]) -> None:
         start_us, dur_us = _time_us(row["start"], "start"), _time_us(row["duration"], "duration")
+        self._marks |= {mark for mark in ".," if mark in row["start"] + row["duration"]}
+        if len(self._marks) > 1:
+            raise ValueError('both "." and "," mark numbers; save it without thousands separators')
         digits = "".join(map(str, start_us.as_tuple().digits)).rstrip("0")
         self._rounded &= start_us.adjusted() >= 12 and len(digits) <= _SPREADSHEET_DIGITS
         self._bare |= not re.fullmatch(r"\d+[.,]\d+", row["start"])

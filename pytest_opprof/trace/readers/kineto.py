@@ -22,12 +22,16 @@ _DEVICES = ("xpu", "mtia", "hpu", "privateuse1")
 
 
 def recognises(found: Collected) -> bool:
+    if any(pid == "Spans" for pid, _ in found.places):
+        return True
     # Other tools also have categories such as "runtime", but no correlations or aten operators.
     kinds = {kind_of(category or "", "") for category in found.categories}
     return bool(kinds - {Kind.OTHER}) and (
         b'"schemaVersion"' in found.outside
         or not found.categories.isdisjoint(_ONLY_KINETO)
-        or any(e.correlation or e.kind is Kind.STEP or "::" in e.name for e in found.trace.events)
+        or any(
+            e.correlation or e.kind is Kind.STEP or "aten::" in e.name for e in found.trace.events
+        )
     )
 
 
