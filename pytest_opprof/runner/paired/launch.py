@@ -61,9 +61,13 @@ def describe_other_launch(
             map(roots.translate, env["PYTHONPATH"].split(os.pathsep))
         )
     cwd = Path(roots.translate(str(this.cwd)))
+    own_args = ["-o", f"cache_dir={scratch / 'cache'}"]
+    # Or a configuration file above the other side would give its tests other ids.
+    if os.path.isdir(rootdir := roots.translate(str(config.rootpath))):
+        own_args.append(f"--rootdir={rootdir}")
     start = replace(
         start,
-        args=["-o", f"cache_dir={scratch / 'cache'}", *map(translate_argument, start.args)],
+        args=[*own_args, *map(translate_argument, start.args)],
         sys_path=sys_path,
         files=[roots.translate(file) for file in start.files],
         roots=roots,
