@@ -29,7 +29,7 @@ _MOST_TELLING: tuple[str | None, ...] = (
 class Decision:
     result: Result
     wants_process: bool = False  # ask again with one more sample
-    suspect: bool = False  # it may yet turn out to be a change
+    may_fail: bool = False  # as things stand it fails, or it looks slower than is allowed
     store: bool = False  # make it the baseline, if the whole test passes
 
 
@@ -77,10 +77,11 @@ def decide(evidence: Evidence, rules: Rules) -> Decision:
     wants_process = any(f.open and (f.suspect or not settled) for f in findings) or (
         must_record and bool(record.samples) and not settled
     )
+    faster = [comparison.finding for comparison in times if comparison.estimate.value < 0]
     return Decision(
         result,
         wants_process=wants_process and not evidence.is_final(rules),
-        suspect=any(finding.suspect for finding in findings),
+        may_fail=result.fails or any(one.suspect and one not in faster for one in findings),
         store=must_record and not result.fails and not obstacle,
     )
 

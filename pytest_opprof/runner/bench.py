@@ -38,10 +38,11 @@ from pytest_opprof.runner.outcome import Entry, Outcome
 from pytest_opprof.runner.paired.judging import OTHER_SIDE, compare_sides
 from pytest_opprof.runner.paired.launch import describe_other_launch
 from pytest_opprof.runner.progress import Progress
+from pytest_opprof.runner.replicas.capacity import default_runs
 from pytest_opprof.runner.replicas.launch import describe_launch
 from pytest_opprof.runner.replicas.pool import Pool
 from pytest_opprof.runner.settings import Settings, show_path
-from pytest_opprof.runner.take import make_take
+from pytest_opprof.runner.take import Take, make_take
 from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Stored
 from pytest_opprof.store.machine import machine_key
 from pytest_opprof.trace.timing import probe_us
@@ -200,21 +201,25 @@ class Bench:
             )
             work_only = self._settings.work_only
             takes[None] = make_take(None, options[None].plan, recording, work_only=work_only)
-        cases = [Case.open(self._test, takes[name], self._rules(options[name])) for name in takes]
+        cases = [self._open_case(takes[name], options[name]) for name in takes]
         for case in cases:
             case.evidence.problem = problem or case.evidence.problem
         return cases
 
-    def _rules(self, options: Options) -> Rules:
+    def _open_case(self, take: Take, options: Options) -> Case:
         settings = self._settings
-        return Rules(
+        given_runs = options.runs or settings.runs
+        rules = Rules(
             budgets=options.budgets,
             tolerances=options.tolerances,
-            runs=options.runs or settings.runs or DEFAULT_RUNS,
+            runs=given_runs or (DEFAULT_RUNS if settings.paired else default_runs(take)),
             tests=self._tests,
             update=settings.update,
             strict=settings.strict,
         )
+        case = Case.open(self._test, take, rules)
+        case.thrifty = not (given_runs or settings.update)
+        return case
 
     def _timeout_s(self) -> float:
         call_s = (Clock.wall_ns() - self._call_began_ns) / 1e9

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.judge.evidence import DEFAULT_RUNS, Evidence, Rules
 from pytest_opprof.judge.verdict import Decision, decide
 from pytest_opprof.runner.replicas.pool import Pool
 from pytest_opprof.runner.replicas.process import ReplicaError
@@ -31,6 +31,7 @@ class Case:
     rules: Rules
     other_take: Take | None = None  # the other side's first, in a paired run
     best_probe_us: float | None = None  # a replica may not yet have seen the core at full speed
+    thrifty: bool = False  # it need not use all of its runs
 
     @classmethod
     def open(cls, test: str, take: Take, rules: Rules) -> Case:
@@ -96,7 +97,7 @@ def settle(
             pool.start([(THIS_SIDE, n + 1) for n in range(likely)], timeout_s)
             say(f"timing in process {number + 1}")
             weighty = any(
-                decisions[i].store or (decisions[i].suspect and number > 1) for i in wanting
+                decisions[i].store or (decisions[i].may_fail and number > 1) for i in wanting
             )
             patience_s = PATIENCE_S if weighty else BRIEF_PATIENCE_S
             request = Run(cases[0].evidence.test, known, patience_s=patience_s)
@@ -115,8 +116,19 @@ def settle(
                 else:
                     add_sample(case.evidence, take)
         for index in wanting:
-            decisions[index] = decide(cases[index].evidence, cases[index].rules)
+            decisions[index] = _decide(cases[index], next_is_up=(THIS_SIDE, number + 1) in pool)
     return decisions
+
+
+def _decide(case: Case, *, next_is_up: bool) -> Decision:
+    """Past the usual number, a process is worth starting only for a test that may fail."""
+    decision = decide(case.evidence, case.rules)
+    processes = case.evidence.replicates
+    could_stop = case.thrifty and processes >= DEFAULT_RUNS and not next_is_up
+    if decision.wants_process and could_stop and not decision.may_fail:
+        case.rules = replace(case.rules, runs=processes)
+        return decide(case.evidence, case.rules)
+    return decision
 
 
 def _likely_replicas(case: Case, decision: Decision, number: int) -> int:

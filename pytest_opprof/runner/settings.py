@@ -21,7 +21,7 @@ _SWITCHES = {
 _VALUES = {
     "against": ("REF_OR_DIR", "paired run against another commit or checkout; implies --opprof"),
     "against_python": ("PATH", "the other side's interpreter; implies --opprof"),
-    "runs": ("N", "processes per baseline, and the most for one verdict (default: 5)"),
+    "runs": ("N", "processes per baseline, and the most for one verdict (default: 5 or 9)"),
     "baselines": ("DIR", "where baselines are kept (default: baselines)"),
     "machine": ("NAME", "the baseline folder's name, instead of one derived from the hardware"),
     "report": ("PATH", "the HTML report (default: reports/opprof.html)"),

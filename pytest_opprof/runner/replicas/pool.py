@@ -29,6 +29,9 @@ class Pool:
         self._folder: Path | None = None
         self._janitor: subprocess.Popen[bytes] | None = None
 
+    def __contains__(self, slot: Slot) -> bool:
+        return slot in self._replicas
+
     @property
     def folder(self) -> Path:
         """A temporary folder that goes when this process does, however it ends."""
