@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import sys
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from pytest_opprof.record.plan import Recording
+from pytest_opprof.record.steady import manual_gc
 from pytest_opprof.trace import labels
 from pytest_opprof.trace.model import Trace
+
+
+def preload() -> None:
+    """Does the second of importing that the first optimizer or compiled function would do."""
+    # If it fails here, it fails again in the test that needs it, with a proper report.
+    with manual_gc(), suppress(Exception):
+        importlib.import_module("torch._dynamo")
 
 
 def _utils() -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import pytest
 
@@ -16,10 +16,12 @@ from pytest_opprof.runner.settings import Settings
 # cycle through twice as much memory as others. This can be set only as a process starts, so it
 # suits a paired run alone, where both sides are replicas.
 _REUSE_FREED_BLOCKS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+# Replicas start side by side but run tests one at a time, so a slow import is cheaper at the start.
+_FEWEST_TESTS_TO_PRELOAD = 10
 
 
 def describe_launch(
-    config: pytest.Config, settings: Settings, items: Iterable[pytest.Item]
+    config: pytest.Config, settings: Settings, items: Sequence[pytest.Item]
 ) -> Launch:
     """Call before any test runs, since tests change the environment and the path."""
     seed = getattr(config.option, "randomly_seed", None)
@@ -31,6 +33,7 @@ def describe_launch(
         defaults=settings.defaults,
         work_only=settings.work_only,
         options={"randomly_seed": seed} if isinstance(seed, int) else {},
+        preload=len(items) >= _FEWEST_TESTS_TO_PRELOAD,
     )
     # pytest-cov's variables would switch coverage on in the replica.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("COV_CORE_", "COVERAGE_PROC"))}

@@ -24,6 +24,7 @@ class Start(Struct):
     defaults: dict[str, Any]
     work_only: bool
     options: dict[str, Any] = {}  # pytest options to set, such as another plugin's seed
+    preload: bool = False  # import now what some test is likely to import later
     roots: Roots | None = None  # on the other side of a paired run
 
 

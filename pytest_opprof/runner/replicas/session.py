@@ -104,9 +104,12 @@ class _Session:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         # Only now, as in the parent: the project's own set-up may decide which torch is imported.
         from pytest_opprof.record.devices import release_memory
+        from pytest_opprof.record.dynamo import preload
         from pytest_opprof.record.rivals import Rivals
         from pytest_opprof.runner.replicas.meter import ReplicaMeter, UnderParent
 
+        if self._start.preload:
+            preload()
         items = {stable_id(item): item for item in session.items}
         with closing(Rivals()) as rivals:
             host = UnderParent(rivals, session.config.rootpath)
