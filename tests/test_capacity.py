@@ -1,0 +1,51 @@
+"""How many processes a measurement gets by default."""
+
+import pytest
+
+from pytest_opprof.runner.replicas import capacity
+
+GIB = 1 << 30
+
+# With WOBBLE, processes differ so much that no number of them gives a clear answer.
+UNCLEAR = """
+    def test_step(opprof):
+        with open("processes", "a+") as file:
+            file.write("x")
+            number = file.tell()
+        opprof(spend, 1000 * setting("SLOW") * (1 + setting("WOBBLE", 0) * (-1) ** number))
+"""
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    def have(total_bytes, peak_bytes=GIB):
+        monkeypatch.setattr(capacity, "_total_bytes", lambda: total_bytes)
+        monkeypatch.setattr(capacity, "_peak_bytes", lambda: peak_bytes)
+
+    monkeypatch.delenv("PYTEST_XDIST_WORKER_COUNT", raising=False)
+    have(16 * GIB)
+    return have
+
+
+def test_only_a_test_that_may_fail_starts_more_than_five_processes(project, memory):
+    project.write(UNCLEAR)
+    assert project.update(runs=None).only["processes"] == 9
+    for slow, processes in ((1.0, 5), (1.2, 9)):
+        (project.path / "processes").unlink()
+        result = project.check(runs=None, SLOW=slow, WOBBLE=-0.4 if slow == 1 else 0.4).only
+        assert (result["verdict"], result["processes"]) == ("inconclusive", processes)
+
+
+@pytest.mark.parametrize(
+    ("total_bytes", "peak_bytes", "workers", "expected"),
+    [(16 * GIB, GIB, 1, True), (8 * GIB, GIB, 1, False), (16 * GIB, GIB, 2, False), (0, 0, 1, False)],
+)
+def test_nine_processes_must_fit(memory, monkeypatch, total_bytes, peak_bytes, workers, expected):
+    memory(total_bytes, peak_bytes)
+    monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", str(workers))
+    assert capacity._has_room_for(9) == expected
+
+
+def test_a_slow_step_gets_five_processes(project, memory):
+    project.write("def test_step(opprof): opprof(spend, 300_000)")
+    assert project.update(runs=None).only["processes"] == 5
