@@ -30,15 +30,20 @@ def memory(monkeypatch):
 def test_only_a_test_that_may_fail_starts_more_than_five_processes(project, memory):
     project.write(UNCLEAR)
     assert project.update(runs=None).only["processes"] == 9
-    for slow, processes in ((1.0, 5), (1.2, 9)):
+    for slow, processes in ((1.0, 5), (1.4, 9)):
         (project.path / "processes").unlink()
-        result = project.check(runs=None, SLOW=slow, WOBBLE=-0.4 if slow == 1 else 0.4).only
+        result = project.check(runs=None, SLOW=slow, WOBBLE=0.4).only
         assert (result["verdict"], result["processes"]) == ("inconclusive", processes)
 
 
 @pytest.mark.parametrize(
     ("total_bytes", "peak_bytes", "workers", "expected"),
-    [(16 * GIB, GIB, 1, True), (8 * GIB, GIB, 1, False), (16 * GIB, GIB, 2, False), (0, 0, 1, False)],
+    [
+        (16 * GIB, GIB, 1, True),
+        (8 * GIB, GIB, 1, False),
+        (16 * GIB, GIB, 2, False),
+        (0, 0, 1, False),
+    ],
 )
 def test_nine_processes_must_fit(memory, monkeypatch, total_bytes, peak_bytes, workers, expected):
     memory(total_bytes, peak_bytes)

@@ -133,6 +133,22 @@ def test_sleeps_and_spins_are_not_corrected(core):
     assert verdict(spin.run(2000), spin.run(2000, core=core)) == "unchanged"
 
 
+def test_a_suspect_on_a_slow_core_waits_for_later_processes():
+    machine = Machine(spread=0.005)
+    old = machine.run(1000)
+    harder_hit = [machine.sample(1700, core=1.3) for _ in range(3)]
+    later = [machine.sample(1000) for _ in range(6)]
+    assert verdict(old, harder_hit + later, runs=9) != "regressed"
+    assert judge(old, machine.run(1300), runs=9).result.processes == 3
+
+
+@pytest.mark.parametrize(("time_us", "expected"), [(1115, "inconclusive"), (1160, "regressed")])
+def test_a_change_at_the_edge_of_the_tolerance_may_be_the_machines_drift(time_us, expected):
+    machine = Machine(spread=0.001, jitter=0.01)
+    old, new = ([machine.sample(us) for _ in range(9)] for us in (1000, time_us))
+    assert verdict(old, new, runs=9) == expected
+
+
 def test_a_budget_is_about_uncorrected_time():
     machine = Machine(spread=0.01)
     old, new = machine.run(1000), machine.run(1500, core=1.5)

@@ -15,6 +15,9 @@ STORED_TOLERANCE = 0.10
 PAIRED_TOLERANCE = 0.05
 RUN_ERROR_RATE = 0.10
 _FEWEST_TESTS = 20  # so that a test run on its own is held to 0.5% too
+# A machine drifts for minutes in ways that no probe sees, and by about a tolerance. So against a
+# stored baseline, the interval must also begin beyond this share of the tolerance.
+_CLEARANCE = 0.8
 BUSY_MACHINE = (
     "the steps waited for a core so often that their time may read too low; try a quieter machine"
 )
@@ -61,9 +64,10 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
         )
     default = PAIRED_TOLERANCE if evidence.paired else STORED_TOLERANCE
     tolerance = rules.tolerances.get(metric, default)
-    finding, estimate = _judge(evidence, rules, metric, tolerance, overall, proof)
-
     now_us, baseline_us = median_us(samples, metric), median_us(old, metric)
+    correction = 0.0 if evidence.paired else abs(math.log(now_us / baseline_us) - overall.value)
+    finding, estimate = _judge(evidence, rules, metric, tolerance, overall, proof, correction)
+
     low, high = (format_change(ratio - 1) for ratio in estimate.ratio_interval)
     figures = (
         f"{'wall time ' if metric == 'wall_us' else ''}{format_us(now_us)}, "
@@ -82,6 +86,7 @@ def _judge(
     tolerance: float | None,
     overall: Estimate,
     proof: Estimate,
+    correction: float,
 ) -> tuple[Finding, Estimate]:
     if tolerance is None:
         moved = abs(overall.value) > math.log1p(STORED_TOLERANCE)
@@ -94,13 +99,18 @@ def _judge(
         return Finding("inconclusive", metric, f"; {BUSY_MACHINE}", suspect=True), overall
     if evidence.replica_problem is None and processes >= min(3, rules.runs):
         surely_low, surely_high = proof.bounds(tail(rules, final=final))
-        # Stop early only when the whole interval is past the tolerance.
-        low, high = (proof.value, proof.value) if final else proof.interval
+        low, high = proof.interval
+        if final:
+            clearance = 0.0 if evidence.paired else _CLEARANCE * limit
+            slower = proof.value > limit and low > clearance
+            faster = proof.value < -limit and high < -clearance
+        else:  # a later process may meet the machine in the baseline's state
+            slower, faster = low - correction > limit, high + correction < -limit
         confirmed = f", {confirmation(processes)}"
         shown = proof if final else proof.stopped_early()
-        if surely_low > 0 and low > limit:
+        if surely_low > 0 and slower:
             return Finding("regressed", metric, confirmed), shown
-        if surely_high < 0 and high < -limit:
+        if surely_high < 0 and faster:
             return Finding("improved", metric, confirmed), shown
     suspect = abs(overall.value) > limit
     # One pair shares one accident of memory layout, which no number of steps averages out.
