@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from pytest_opprof.analysis.causes import diagnose
+from pytest_opprof.analysis.work import Row, Work
+
 MODEL = """\
 import os
 import fake_time, torch
@@ -179,6 +182,15 @@ def test_good_changes_pass(project, source, before, after, verdict):
     project.update(PLANT=before)
     run = project.check(PLANT=after)
     assert (run.ret, run.only["verdict"]) == (0, verdict)
+
+
+def test_a_small_operators_dtype_is_no_cause_however_slow_it_happened_to_be():
+    def work(rows, dtype, mask_us):
+        product = Row("aten::mm", calls=1, flops=rows << 20, shape=f"[{rows}, 64]", time_us=50)
+        return Work({}, ops=[product, Row("aten::sum", calls=1, dtype=dtype, time_us=mask_us)])
+
+    (cause,) = diagnose(work(1, "float", 1), work(40, "long int", 30), "flops", 100).causes
+    assert cause.startswith("the same calls on larger shapes")
 
 
 def test_lines_that_merely_moved_are_no_change(project):

@@ -16,6 +16,7 @@ from pytest_opprof.analysis.work import Row, Work
 
 _MOST_NAMES = 3
 _LEAST_BYTES = 64 << 10
+_TELLING_SHARE = 0.1
 
 
 class Diagnosis(Struct):
@@ -35,8 +36,7 @@ def diagnose(old: Work, new: Work, metric: str | None, slower_by_us: float) -> D
     causes = [
         *(f"graph break: {text}" for text in new.break_reasons if _is_new(text, old.break_reasons)),
         *(f"recompiled: {text}" for text in new.recompile_reasons if metric == "recompiles"),
-        # Among many other changes, a mask's or an index's dtype is beside the point.
-        *_dtype(pairs if any(one.changed("dtype") for one in culprits[:_MOST_NAMES]) else []),
+        *_dtype(pairs if _dtype_matters(pairs, culprits) else []),
         *_grad_mode(pairs),
     ]
     if not causes:
@@ -58,6 +58,17 @@ def _is_new(reason: str, earlier: list[str]) -> bool:
 
 def _calls(pairs: Iterable[Culprit]) -> str:
     return plural(round(sum(pair.row.calls for pair in pairs)), "operator call")
+
+
+def _dtype_matters(pairs: list[Culprit], culprits: list[Culprit]) -> bool:
+    """Among other changes, a mask's or an index's dtype is beside the point."""
+
+    def share(field: str) -> float:
+        changed = sum(getattr(pair.row, field) for pair in pairs if pair.changed("dtype"))
+        return float(changed / (sum(getattr(pair.row, field) for pair in pairs) or 1))
+
+    leads = any(one.changed("dtype") for one in culprits[:1])
+    return leads or max(share("flops"), share("allocated_bytes")) >= _TELLING_SHARE
 
 
 def _dtype(pairs: list[Culprit]) -> Iterator[str]:
