@@ -1,6 +1,6 @@
 """The trial's workloads. Each function builds its inputs and returns the step.
 
-The gate's constants were chosen on recordings of TUNING alone. HELD_OUT checks them.
+Choose the gate's constants on recordings of TUNING alone. HELD_OUT checks them.
 """
 
 import json
