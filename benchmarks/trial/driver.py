@@ -50,7 +50,11 @@ def _pytest(folder: Path, output: str, *args: str) -> tuple[Any, float]:
     wall_s = time.perf_counter() - began_s
     if done.returncode not in (0, 1):
         raise RuntimeError((done.stdout + done.stderr).decode())
-    return json.loads((folder / output).read_text()), wall_s
+    data = json.loads((folder / output).read_text())
+    # A test that ends without a verdict is a fault, and must not slip out of the counts.
+    if len(data["results"]) != len(json.loads((folder / "plan.json").read_text())):
+        raise RuntimeError((done.stdout + done.stderr).decode())
+    return data, wall_s
 
 
 def _workload(test: str) -> str:
