@@ -65,7 +65,8 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
     default = PAIRED_TOLERANCE if evidence.paired else STORED_TOLERANCE
     tolerance = rules.tolerances.get(metric, default)
     now_us, baseline_us = median_us(samples, metric), median_us(old, metric)
-    correction = 0.0 if evidence.paired else abs(math.log(now_us / baseline_us) - overall.value)
+    measured = math.log(now_us / baseline_us)
+    correction = 0.0 if evidence.paired else abs(measured - overall.value)
     finding, estimate = _judge(evidence, rules, metric, tolerance, overall, proof, correction)
 
     low, high = (format_change(ratio - 1) for ratio in estimate.ratio_interval)
@@ -73,7 +74,7 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
         f"{'wall time ' if metric == 'wall_us' else ''}{format_us(now_us)}, "
         f"was {format_us(baseline_us)}: {format_change(estimate.ratio - 1)} ({low} to {high})"
     )
-    if not evidence.paired and abs(math.log(now_us / baseline_us) - estimate.value) > 0.05:
+    if not evidence.paired and abs(measured - estimate.value) > 0.05:
         figures += " at equal machine speed"
     finding.reason = figures + finding.reason
     return Comparison(finding, estimate, tolerance, baseline_us)

@@ -21,8 +21,8 @@ _FAMILIES: dict[str, type[Accelerator]] = {"cuda": Cuda, "npu": Ascend}
 def find_device(name: str | None) -> Device:
     """The named device. With no name, an accelerator that this process uses, or else the CPU."""
     if name is None:
-        for type in _initialised():
-            return _FAMILIES.get(type, Accelerator)(type)
+        if types := _initialised():
+            return _FAMILIES.get(types[0], Accelerator)(types[0])
         return Mps() if Mps.in_use() else Device()
     type, _, index = name.partition(":")
     if type == "cpu":
