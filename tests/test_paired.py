@@ -123,6 +123,33 @@ def test_a_test_that_fails_on_the_other_side_is_unmeasured(repository):
     assert "on the other side the test failed (ZeroDivisionError" in run.only["reason"]
 
 
+WAITS_FOR_A_CORE_AT_FIRST = """
+    import fake_time
+    from pytest_opprof.record.clock import Clock
+    runs = waited_ns = 0
+
+    def test_step(opprof, monkeypatch):
+        global runs
+        runs += 1
+        monkeypatch.setattr(Clock, "delay_ns", lambda self: waited_ns)
+        monkeypatch.setattr(Clock, "thread_ns", staticmethod(lambda: fake_time.now_ns - waited_ns))
+
+        def step():
+            global waited_ns
+            spend(1000)
+            waited_ns += 300_000 * (runs == 1 and os.path.exists("uncommitted"))
+        opprof(step)
+"""
+
+
+def test_a_question_that_going_round_again_reopens_gets_further_pairs(repository):
+    repository.write(WAITS_FOR_A_CORE_AT_FIRST)
+    git(repository, "commit", "-qam", "wait")
+    (repository.path / "uncommitted").touch()
+    run = repository.run("--opprof-against=HEAD", runs=2)
+    assert (run.ret, run.only["processes"]) == (0, 3)
+
+
 def test_another_interpreter(repository, tmp_path):
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\nSLOW=0.5 exec "{sys.executable}" "$@"')

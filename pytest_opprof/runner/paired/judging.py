@@ -43,8 +43,7 @@ def compare_sides(
 def _pairs_to_run(case: Case) -> Iterator[int]:
     evidence = case.evidence
     yield 1
-    while evidence.baseline and decide(evidence, case.rules).wants_process:
-        yield evidence.replicates + 1
+    yield from _new_pairs(case)
     # Each run of a test lays its tensors out anew, so going round again sharpens every pair.
     for _ in range(_EXTRA_LAPS):
         if decide(evidence, case.rules).result.verdict != "inconclusive":
@@ -53,6 +52,12 @@ def _pairs_to_run(case: Case) -> Iterator[int]:
             if evidence.replica_problem or not evidence.baseline:
                 return
             yield number
+        yield from _new_pairs(case)  # a lap can reopen a question that was closed
+
+
+def _new_pairs(case: Case) -> Iterator[int]:
+    while case.evidence.baseline and decide(case.evidence, case.rules).wants_process:
+        yield case.evidence.replicates + 1
 
 
 def _add_pair(case: Case, cases: Sequence[Case], number: int, pool: Pool, timeout_s: float) -> None:
