@@ -104,3 +104,12 @@ def test_other_hardware_gives_no_timing_verdict_but_budgets_hold(project, args):
     assert "CPU Faster -> " in run.text
     assert "--opprof-against" in run.text
     assert project.check(*args, SLOW=3).only["verdict"] == "over_budget"
+
+
+@pytest.mark.parametrize("target", ["bench.attach_baseline", "take.count_work"])
+def test_a_bug_of_our_own_fails_the_test_and_leaves_a_result(project, monkeypatch, target):
+    monkeypatch.setattr(f"pytest_opprof.runner.{target}", lambda *args, **kwargs: 1 / 0)
+    project.write("def test_step(opprof): opprof(spend, 1000)")
+    run = project.update()
+    assert (run.ret, run.only["verdict"], project.baselines()) == (1, "unmeasured", {})
+    assert "pytest-opprof itself raised ZeroDivisionError" in run.only["reason"]

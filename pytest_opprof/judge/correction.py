@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from statistics import fmean, median
 
 import numpy as np
 
-from pytest_opprof.judge.scores import log_spread, median_us, real_score
-from pytest_opprof.judge.statistics import (
-    Estimate,
-    Noise,
-    Score,
-    difference,
-    median_score,
-    pooled,
-    quantiles,
-)
-from pytest_opprof.trace.timing import CALM, Timing, probe_us, steps_us
+from pytest_opprof.judge.floor import floor_difference, gap
+from pytest_opprof.judge.scores import contention, log_spread, median_us, real_score
+from pytest_opprof.judge.sensitivity import Prior, Rounds, level
+from pytest_opprof.judge.statistics import Estimate, Noise, difference, pooled
+from pytest_opprof.trace.timing import CACHE_PROBES, Timing, parts_of, steps_us
 
-# Steps follow the probes loosely, so this much of a correction counts as error.
-_DOUBT_WITHIN_A_STATE = 0.125
-_DOUBT_ACROSS_STATES = 0.25
-_DOUBT_OF_MEMORY = 0.5
-# Strangers that crowd the cache escape the probes, but make a step scatter as well as slow.
-_DOUBT_OF_SCATTER = 0.2
-# So do processes that take turns on our core. This is per share of time spent waiting for it.
+# How far a step may be from following the core's probes one for one, and each of them alike.
+_SPREAD_OF_SUM = 0.3
+_SPREAD_OF_SHARES = 0.3
+_SPREAD_OF_CACHE = 0.3
+_SPREAD_OF_MEMORY = 0.05
+_SPREAD_OF_STREAMING = 0.3
+# Processes that take turns on our core crowd its caches. This is per share of time spent waiting.
 _DOUBT_OF_CONTENTION = 0.2
+_SLOWEST_ROUND = math.log(3)
+_CLOSE_TO_THE_FLOOR = 0.04
 # A step whose time scatters less than this is paced by a clock, not by the core.
 _CLOCK_BOUND_SPREAD = 0.01
 _MOST_CLOCK_BOUND_SPREAD = 0.05  # however much the probes scatter
@@ -36,32 +31,31 @@ _MOST_CLOCK_BOUND_SPREAD = 0.05  # however much the probes scatter
 _DISAGREEMENT = 3.5
 
 Side = Sequence[Timing]
-#: Rounds from one state of the core, each with the whole sample that they came from.
-Parts = list[tuple[Timing, Timing]]
 
 
 def corrected_difference(
-    new: Side, old: Side, metric: str, noise: Noise, *, allocated_bytes: float, fewest: int
+    new: Side, old: Side, metric: str, noise: Noise, *, allocated_bytes: float, by_floor: bool
 ) -> Estimate:
-    """The log ratio of the sides, from at least `fewest` of the new samples."""
+    """The log ratio of the sides. `by_floor` suits sides that had time to reach their best."""
     reference = _reference(new, old)
     if not reference or old[0].device_us or not _follows_probes(new, old, reference):
         ours, theirs = ([real_score(one, metric) for one in side] for side in (new, old))
         return difference(ours, theirs, noise)
-    streaming = _streaming_share(new, old, allocated_bytes)
+    names = list(reference)
+    has_memory = all(sample.memory_bytes_per_us for sample in (*new, *old))
+    prior = _prior(names, old, _streaming_share(old, allocated_bytes) if has_memory else 0.0)
+    now, before = (
+        [_rounds(one, names, has_memory=has_memory) for one in side] for side in (new, old)
+    )
+    levelled = level(now, before, prior)
+    crowding = _DOUBT_OF_CONTENTION * (contention(new) - contention(old))
+    doubt = math.hypot(levelled.error, crowding)
+    usual = difference(levelled.new, levelled.old, noise, doubt)
+    return pooled(usual, floor_difference(now, before, prior)) if by_floor else usual
 
-    def compare(sides: tuple[Parts, Parts], doubt: float) -> Estimate:
-        ours, theirs = (
-            [_corrected(part, sample, reference, streaming, doubt) for part, sample in side]
-            for side in sides
-        )
-        return difference(ours, theirs, noise)
 
-    states = _common_states(new, old)
-    if len({id(sample) for ours, _ in states for _, sample in ours}) >= min(fewest, len(new)):
-        return functools.reduce(pooled, (compare(one, _DOUBT_WITHIN_A_STATE) for one in states))
-    whole = ([(one, one) for one in new], [(one, one) for one in old])
-    return compare(whole, _DOUBT_ACROSS_STATES)
+def reached_floor(side: Side) -> bool:
+    return gap([_rounds(sample, [], has_memory=False) for sample in side]) <= _CLOSE_TO_THE_FLOOR
 
 
 def disagreement(new: Side, old: Side) -> str | None:
@@ -70,6 +64,7 @@ def disagreement(new: Side, old: Side) -> str | None:
     ratios = {
         name: median(median(s.probes_us[name]) for s in new) / usual_us
         for name, usual_us in reference.items()
+        if name not in CACHE_PROBES  # strangers alone can slow these fivefold
     }
     if not ratios or max(ratios.values()) <= _DISAGREEMENT * min(ratios.values()):
         return None
@@ -80,34 +75,8 @@ def disagreement(new: Side, old: Side) -> str | None:
     )
 
 
-def _parts(sample: Timing) -> list[Timing]:
-    return [sample, sample.disturbed] if sample.disturbed else [sample]
-
-
-def _common_states(new: Side, old: Side) -> list[tuple[Parts, Parts]]:
-    """Both sides' calm rounds, and both sides' slow ones, where both have enough."""
-    levels_us = sorted(probe_us(part) or 1.0 for one in (*new, *old) for part in _parts(one))
-
-    def between(side: Side, low_us: float) -> Parts:
-        found = (
-            ([part for part in _parts(one) if 1 <= (probe_us(part) or 1) / low_us <= CALM], one)
-            for one in side
-        )
-        return [(parts[0], sample) for parts, sample in found if parts]
-
-    states: list[tuple[Parts, Parts]] = []
-    covered_us = 0.0
-    for low_us in levels_us:
-        if low_us > covered_us and len(states) < 2:
-            ours, theirs = between(new, low_us), between(old, low_us)
-            if ours and len(theirs) >= min(2, len(old)):
-                states.append((ours, theirs))
-                covered_us = CALM * low_us
-    return states
-
-
 def _reference(new: Side, old: Side) -> dict[str, float]:
-    parts = [part for sample in (*new, *old) for part in _parts(sample)]
+    parts = [part for sample in (*new, *old) for part in parts_of(sample)]
     names = [name for name in old[0].probes_us if all(name in part.probes_us for part in parts)]
     return {name: median(median(s.probes_us[name]) for s in old) for name in names}
 
@@ -120,7 +89,7 @@ def _slowness(sample: Timing, reference: dict[str, float]) -> np.ndarray:
 
 
 def _follows_probes(new: Side, old: Side, reference: dict[str, float]) -> bool:
-    parts = [part for sample in old for part in _parts(sample)]
+    parts = [part for sample in old for part in parts_of(sample)]
     steps = log_spread(np.concatenate([steps_us(part, "wall_us") for part in parts]))
     probes = log_spread(np.exp(np.concatenate([_slowness(part, reference) for part in parts])))
     # On a calm core, compute can be as steady as a clock. On a disturbed one it is not.
@@ -128,29 +97,40 @@ def _follows_probes(new: Side, old: Side, reference: dict[str, float]) -> bool:
     return max(steps, now) > max(_CLOCK_BOUND_SPREAD, min(probes / 4, _MOST_CLOCK_BOUND_SPREAD))
 
 
-def _streaming_share(new: Side, old: Side, allocated_bytes: float) -> float:
+def _streaming_share(old: Side, allocated_bytes: float) -> float:
     """How much of the step it would take to stream the memory that it allocates."""
-    if not all(sample.memory_bytes_per_us for sample in (*new, *old)):
-        return 0.0
     bytes_per_us = fmean(sample.memory_bytes_per_us or 0 for sample in old)
     return min(1.0, allocated_bytes / bytes_per_us / median_us(old, "wall_us"))
 
 
-def _corrected(
-    part: Timing, sample: Timing, reference: dict[str, float], streaming: float, doubt: float
-) -> Score:
-    net_us = np.array(steps_us(part, "wall_us"))
-    cpu_us = np.clip(part.cpu_us, 0, net_us)
-    score = median_score(np.log(net_us - cpu_us + cpu_us / np.exp(_slowness(part, reference))))
-    low, middle, high = quantiles(np.log(net_us), (0.25, 0.5, 0.75))
-    for_memory = streaming * math.log(sample.memory_bytes_per_us or 1)
-    parts = _parts(sample)
-    contention = sum(sum(one.delay_us) for one in parts) / sum(sum(one.wall_us) for one in parts)
-    # Every term falls as the machine gets worse, and only the sides' difference counts.
-    bias = (
-        doubt * (score.value - middle)
-        + _DOUBT_OF_MEMORY * for_memory
-        - _DOUBT_OF_SCATTER * (high - low)
-        - _DOUBT_OF_CONTENTION * contention
+def _prior(names: list[str], old: Side, streaming: float) -> Prior:
+    """Time on the CPU follows the probes alike, and the streaming share follows memory."""
+    on_cpu = fmean(min(1, median(np.divide(s.cpu_us, steps_us(s, "wall_us")))) for s in old)
+    count = len(names)
+    even = np.full(count, 1 / count)
+    cache = np.array([name in CACHE_PROBES for name in names])
+    covariance = np.zeros((count + 1, count + 1))
+    covariance[:-1, :-1] = (
+        _SPREAD_OF_SUM**2 * np.outer(even, even)
+        + _SPREAD_OF_SHARES**2 * (np.eye(count) - 1 / count)
+        + _SPREAD_OF_CACHE**2 * np.diag(cache)
     )
-    return Score(score.value + for_memory, score.error, bias)
+    covariance[-1, -1] = _SPREAD_OF_MEMORY**2 + (_SPREAD_OF_STREAMING * streaming) ** 2
+    return Prior(
+        slopes=np.append(on_cpu * even, streaming),
+        covariance=covariance * max(on_cpu, 0.1) ** 2,
+        of_cache=cache,
+    )
+
+
+def _rounds(sample: Timing, names: list[str], *, has_memory: bool) -> Rounds:
+    memory = -math.log(sample.memory_bytes_per_us or 1) if has_memory else 0.0
+    tables = []
+    for part in parts_of(sample):
+        logs = np.log([steps_us(part, "wall_us"), *(part.probes_us[name] for name in names)])
+        # The verdict is about the usual step, and an interrupt can hit any single reading.
+        logs[0] = np.minimum(logs[0], median(logs[0].tolist()) + _SLOWEST_ROUND)
+        if logs.shape[1] >= 3:
+            logs = np.sort([logs[:, :-2], logs[:, 1:-1], logs[:, 2:]], axis=0)[1]
+        tables.append(np.vstack([logs, np.full(logs.shape[1], memory)]).T)
+    return np.concatenate(tables)

@@ -24,6 +24,7 @@ class Rules(Struct, kw_only=True):
     budgets: dict[str, float] = {}  # by marker argument, and "at_least" for a speedup
     tolerances: dict[str, float | None] = {}  # by metric, where the default does not apply
     runs: int = DEFAULT_RUNS
+    laps: int = 0  # how often the replicas may then run the test again
     tests: int = 1  # how many share the run's error rate
     update: bool = False
     strict: bool = False
@@ -41,6 +42,7 @@ class Evidence(Struct, kw_only=True):
     problem: str | None = None  # why there is no honest figure
     fault: str | None = None  # bad input, such as a damaged baseline: always fails
     replica_problem: str | None = None  # why no further process will come
+    laps: int = 0  # those that are in the samples
     notes: list[str] = []
 
     @property
@@ -49,7 +51,8 @@ class Evidence(Struct, kw_only=True):
         return len((self.baseline if self.paired and self.baseline else self.record).samples)
 
     def is_final(self, rules: Rules) -> bool:
-        return self.replica_problem is not None or self.replicates >= rules.runs
+        used_up = self.replicates >= rules.runs and self.laps >= rules.laps
+        return self.replica_problem is not None or used_up
 
 
 class Finding(Struct):

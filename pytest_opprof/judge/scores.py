@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 
 from pytest_opprof.judge.statistics import Score, median_score, quantiles
-from pytest_opprof.trace.timing import Timing, steps_us
+from pytest_opprof.trace.timing import Timing, parts_of, steps_us
 
 # Fewer steps than this, as in many a trace file, show nothing of their own spread.
 FEWEST_STEPS = 3
 ASSUMED_SPREAD = 0.03
-_CONTENDED_SHARE = 0.1
+CONTENDED_SHARE = 0.1
 
 
 def median_us(samples: Sequence[Timing], metric: str) -> float:
@@ -43,6 +43,14 @@ def log_spread(values: Sequence[float] | np.ndarray) -> float:
     return float(high - low)
 
 
+def contention(samples: Sequence[Timing]) -> float:
+    """The share of the time that was spent waiting for a core."""
+    return fmean(
+        sum(sum(part.delay_us) for part in parts) / sum(sum(part.wall_us) for part in parts)
+        for parts in map(parts_of, samples)
+    )
+
+
 def may_read_too_low(samples: Sequence[Timing]) -> bool:
     """Whether taking out the wait for a core may have taken out part of the step.
 
@@ -52,7 +60,7 @@ def may_read_too_low(samples: Sequence[Timing]) -> bool:
     contended = [
         sample
         for sample in samples
-        if np.median(np.divide(sample.delay_us, sample.wall_us)) > _CONTENDED_SHARE
+        if np.median(np.divide(sample.delay_us, sample.wall_us)) > CONTENDED_SHARE
     ]
     if not contended:
         return False

@@ -24,7 +24,6 @@ class Score:
 
     value: float
     error: float = 0.0
-    bias: float = 0.0  # how far off a correction may have put it; alike in like processes
 
 
 @dataclass(frozen=True)
@@ -85,23 +84,24 @@ def mean_of(scores: Sequence[Score], noise: Noise) -> Estimate:
     return _estimate(_mean(scores), [scores], noise)
 
 
-def difference(new: Sequence[Score], old: Sequence[Score], noise: Noise) -> Estimate:
-    return _estimate(_mean(new) - _mean(old), [new, old], noise)
+def difference(
+    new: Sequence[Score], old: Sequence[Score], noise: Noise, doubt: float = 0.0
+) -> Estimate:
+    """`doubt` is the standard error of a correction that a whole side shares."""
+    estimate = _estimate(_mean(new) - _mean(old), [new, old], noise)
+    return replace(estimate, error=math.hypot(estimate.error, doubt))
 
 
 def pooled(first: Estimate, second: Estimate) -> Estimate:
     """Two estimates from the same processes, whose errors are therefore partly one."""
     weight = second.error**2 / (first.error**2 + second.error**2)
-
-    def combined(one: float, other: float) -> float:
-        one, other = weight * one, (1 - weight) * other
-        return math.sqrt(one**2 + other**2 + 2 * _CORRELATION * one * other)
-
+    one, other = weight * first.error, (1 - weight) * second.error
+    # If they lie more than two errors apart, those errors were too small.
+    discord = abs(first.value - second.value) / math.hypot(first.error, second.error)
     return Estimate(
         weight * first.value + (1 - weight) * second.value,
-        combined(first.error, second.error),
-        max(first.freedom, second.freedom),
-        combined(first.least_reach, second.least_reach),
+        math.sqrt(one**2 + other**2 + 2 * _CORRELATION * one * other) * max(1, discord / 2),
+        min(first.freedom, second.freedom),
     )
 
 
@@ -117,8 +117,7 @@ def _estimate(value: float, groups: Sequence[Sequence[Score]], noise: Noise) -> 
     between = max(
         (noise.weight * noise.prior**2 + squares) / freedom, squares / max(own_freedom, 1)
     )
-    biases = [fmean(score.bias for score in group) for group in groups]
-    variance = noise.shared**2 + noise.shared_part * between + (biases[0] - sum(biases[1:])) ** 2
+    variance = noise.shared**2 + noise.shared_part * between
     for group in groups:
         within = fmean(score.error**2 for score in group)
         variance += max(between, within) / len(group)

@@ -36,7 +36,7 @@ class Comparison:
 
 def tail(rules: Rules, *, final: bool) -> float:
     """One test's share of the run's error rate, at one look. The last look gets most of it."""
-    share = 0.8 if final else 0.2 / max(1, rules.runs - 3)
+    share = 0.8 if final else 0.2 / max(1, rules.runs - 3 + rules.laps)
     return share * RUN_ERROR_RATE / max(rules.tests, _FEWEST_TESTS)
 
 
@@ -59,8 +59,10 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
         allocated = evidence.baseline.work.counts.get("allocated_bytes")
         allocated_bytes = allocated.median if allocated else 0
         overall, proof = (
-            corrected_difference(new, old, metric, noise, allocated_bytes=allocated_bytes, fewest=n)
-            for new, n in ((samples, 1), (samples[1:] or samples, 2))
+            corrected_difference(
+                new, old, metric, noise, allocated_bytes=allocated_bytes, by_floor=evidence.laps > 0
+            )
+            for new in (samples, samples[1:] or samples)
         )
     default = PAIRED_TOLERANCE if evidence.paired else STORED_TOLERANCE
     tolerance = rules.tolerances.get(metric, default)

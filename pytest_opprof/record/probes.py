@@ -14,17 +14,18 @@ import numpy as np
 from pytest_opprof.record.clock import Clock
 
 _STREAM_BYTES = 48 << 20  # more than a core's share of any cache
+_PAGE_BYTES = 4096
 
 
 class Probes:
     def __init__(self, wall_ns: Callable[[], int]) -> None:
         self._wall_ns = wall_ns
         # Too small for BLAS to wake its threads.
-        square = np.full((48, 48), 0.5, dtype=np.float32)
-        product = np.empty_like(square)
-        long = np.full(1 << 18, 0.5, dtype=np.float32)
-        total = np.empty_like(long)
+        square, product = (array.reshape(48, 48) for array in _aligned_pair(48 * 48))
+        long, total = _aligned_pair(1 << 18)
         short, powers = long[: 1 << 14], total[: 1 << 14]
+
+        self._lines = _aligned_pair(1 << 18)[0][::16]  # one value in each cache line
 
         def dot() -> None:
             for _ in range(8):
@@ -43,13 +44,29 @@ class Probes:
         }
 
     def read_us(self) -> dict[str, float]:
+        self._lines.max()
         readings = {}
         for name, task in self._tasks.items():
             task()  # unmeasured, or the reading would depend on what the step left in the cache
-            start_ns = self._wall_ns()
-            task()
-            readings[name] = max(self._wall_ns() - start_ns, 1) / 1000
+            readings[name] = self._time_us(task)
+        # The tasks have pushed these lines into the shared cache, where strangers evict them.
+        readings["reread"] = self._time_us(self._lines.max)
         return readings
+
+    def _time_us(self, task: Callable[[], object]) -> float:
+        start_ns = self._wall_ns()
+        task()
+        return max(self._wall_ns() - start_ns, 1) / 1000
+
+
+def _aligned_pair(size: int) -> list[np.ndarray]:
+    """Where arrays start within a page moves a probe by a fifth, so they always start alike."""
+    pair = []
+    for offset_bytes in (0, _PAGE_BYTES // 2):
+        block = np.full(size + _PAGE_BYTES // 4, 0.5, dtype=np.float32)
+        first = (offset_bytes - block.ctypes.data) % _PAGE_BYTES // 4
+        pair.append(block[first : first + size])
+    return pair
 
 
 def memory_bytes_per_us(clock: Clock) -> list[float]:

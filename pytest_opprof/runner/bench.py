@@ -38,11 +38,11 @@ from pytest_opprof.runner.outcome import Entry, Outcome
 from pytest_opprof.runner.paired.judging import OTHER_SIDE, compare_sides
 from pytest_opprof.runner.paired.launch import describe_other_launch
 from pytest_opprof.runner.progress import Progress
-from pytest_opprof.runner.replicas.capacity import default_runs
+from pytest_opprof.runner.replicas.capacity import default_runs, laps
 from pytest_opprof.runner.replicas.launch import describe_launch
 from pytest_opprof.runner.replicas.pool import Pool
 from pytest_opprof.runner.settings import Settings, show_path
-from pytest_opprof.runner.take import Take, make_take
+from pytest_opprof.runner.take import Take, describe_own_fault, make_take
 from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Stored
 from pytest_opprof.store.machine import machine_key
 from pytest_opprof.trace.timing import probe_us
@@ -127,7 +127,11 @@ class Bench:
                 if isinstance(error, Exception | pytest.fail.Exception):
                     self._judge(item, meter, problem="the test failed before its verdict")
                 return
-            decisions = self._judge(item, meter, problem=None)
+            try:
+                decisions = self._judge(item, meter, problem=None)
+            except Exception as fault:
+                self._judge(item, meter, problem=describe_own_fault(fault))
+                raise
         finally:
             self._release()
         if failures := [decision for decision in decisions if decision.result.fails]:
@@ -209,10 +213,12 @@ class Bench:
     def _open_case(self, take: Take, options: Options) -> Case:
         settings = self._settings
         given_runs = options.runs or settings.runs
+        runs = given_runs or (DEFAULT_RUNS if settings.paired else default_runs(take))
         rules = Rules(
             budgets=options.budgets,
             tolerances=options.tolerances,
-            runs=given_runs or (DEFAULT_RUNS if settings.paired else default_runs(take)),
+            runs=runs,
+            laps=0 if settings.paired else laps(take, runs),
             tests=self._tests,
             update=settings.update,
             strict=settings.strict,

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from pytest_opprof.judge.correction import reached_floor
 from pytest_opprof.judge.evidence import DEFAULT_RUNS, Evidence, Rules
+from pytest_opprof.judge.scores import CONTENDED_SHARE, contention
 from pytest_opprof.judge.verdict import Decision, decide
 from pytest_opprof.runner.replicas.pool import Pool
 from pytest_opprof.runner.replicas.process import ReplicaError
@@ -15,6 +17,7 @@ from pytest_opprof.runner.replicas.protocol import Known, Run
 from pytest_opprof.runner.take import Take
 from pytest_opprof.store.folder import Stored
 from pytest_opprof.store.matching import find_baseline
+from pytest_opprof.trace.timing import joined, revisited
 
 THIS_SIDE = "this side"
 # How long a sample waits for a calm core: long when it is stored or may fail a test.
@@ -45,6 +48,23 @@ class Case:
             from_files=take.from_file,
         )
         return cls(take, evidence, rules)
+
+    def add(self, take: Take | None, number: int) -> None:
+        """Takes in what replica `number` measured, for the first time or again."""
+        evidence = self.evidence
+        if self.read_the_same_file(take):
+            self.rules = replace(self.rules, runs=evidence.replicates)
+            return
+        again = number < evidence.replicates
+        add_sample(evidence, take)
+        if again and evidence.replica_problem is None:
+            # A speedup's rounds must stay in step with its reference's.
+            merge = joined if evidence.references else revisited
+            for samples in filter(None, (evidence.record.samples, evidence.references)):
+                samples[number] = merge(samples[number], samples.pop())
+
+    def can_revisit(self, number: int) -> bool:
+        return number < self.evidence.replicates and self.evidence.replica_problem is None
 
     def read_the_same_file(self, take: Take | None) -> bool:
         """Reading a fixed file again confirms nothing."""
@@ -86,49 +106,72 @@ def settle(
     cases: Sequence[Case], pool: Pool, timeout_s: float, say: Callable[[str], None]
 ) -> list[Decision]:
     decisions = [decide(case.evidence, case.rules) for case in cases]
-    number = 0
-    while wanting := [index for index, one in enumerate(decisions) if one.wants_process]:
-        number += 1
-        known = [case.known(wanted=index in wanting) for index, case in enumerate(cases)]
+
+    def wanting(*, new_process: bool) -> list[int]:
+        return [
+            index
+            for index, case in enumerate(cases)
+            if decisions[index].wants_process
+            and new_process == (case.evidence.replicates < case.rules.runs)
+        ]
+
+    def sample(indices: list[int], number: int) -> None:
+        known = [case.known(wanted=index in indices) for index, case in enumerate(cases)]
+        weighty = any(decisions[i].store or (decisions[i].may_fail and number > 1) for i in indices)
+        patience_s = PATIENCE_S if weighty else BRIEF_PATIENCE_S
         try:
             # Starting together those that are likely to be needed takes less time.
-            likely = max(_likely_replicas(cases[i], decisions[i], number) for i in wanting)
+            likely = max(_likely_replicas(cases[i], decisions[i], number) for i in indices)
             say("starting further processes")
             pool.start([(THIS_SIDE, n + 1) for n in range(likely)], timeout_s)
             say(f"timing in process {number + 1}")
-            weighty = any(
-                decisions[i].store or (decisions[i].may_fail and number > 1) for i in wanting
-            )
-            patience_s = PATIENCE_S if weighty else BRIEF_PATIENCE_S
             request = Run(cases[0].evidence.test, known, patience_s=patience_s)
             done = pool.ask((THIS_SIDE, number), request, timeout_s)
             if done.failure:
                 raise ReplicaError(f"in a replica the test {done.failure}")
         except ReplicaError as error:
-            for index in wanting:
+            for index in indices:
                 cases[index].evidence.replica_problem = f"{error}. perf(runs=1) does without them"
         else:
             by_name = {take.record.name: take for take in done.takes}
-            for index in wanting:
-                case, take = cases[index], by_name.get(known[index].name)
-                if case.read_the_same_file(take):
-                    case.rules = replace(case.rules, runs=case.evidence.replicates)
-                else:
-                    add_sample(case.evidence, take)
-        for index in wanting:
+            for index in indices:
+                cases[index].add(by_name.get(known[index].name), number)
+
+    number = 0
+    while indices := wanting(new_process=True):
+        number += 1
+        sample(indices, number)
+        for index in indices:
             decisions[index] = _decide(cases[index], next_is_up=(THIS_SIDE, number + 1) in pool)
+    # Strangers come and go within seconds, so the same processes have more to tell a little later.
+    while indices := wanting(new_process=False):
+        for number in range(1, max(cases[index].evidence.replicates for index in indices)):
+            if due := [index for index in indices if cases[index].can_revisit(number)]:
+                sample(due, number)
+        for index in indices:
+            cases[index].evidence.laps += 1
+            decisions[index] = _decide(cases[index], next_is_up=False)
     return decisions
 
 
 def _decide(case: Case, *, next_is_up: bool) -> Decision:
-    """Past the usual number, a process is worth starting only for a test that may fail."""
-    decision = decide(case.evidence, case.rules)
-    processes = case.evidence.replicates
-    could_stop = case.thrifty and processes >= DEFAULT_RUNS and not next_is_up
-    if decision.wants_process and could_stop and not decision.may_fail:
-        case.rules = replace(case.rules, runs=processes)
-        return decide(case.evidence, case.rules)
-    return decision
+    """Ends the sampling early where more of it is not worth its time."""
+    evidence = case.evidence
+    decision = decide(evidence, case.rules)
+    if not decision.wants_process or _worth_going_on(case, decision, next_is_up=next_is_up):
+        return decision
+    case.rules = replace(case.rules, runs=evidence.replicates, laps=evidence.laps)
+    return decide(evidence, case.rules)
+
+
+def _worth_going_on(case: Case, decision: Decision, *, next_is_up: bool) -> bool:
+    samples = case.evidence.record.samples
+    if len(samples) < case.rules.runs:
+        return decision.may_fail or next_is_up or not case.thrifty or len(samples) < DEFAULT_RUNS
+    # Processes that take turns on our core will not be gone in a few seconds.
+    if contention(samples) > CONTENDED_SHARE:
+        return False
+    return decision.may_fail or (decision.store and not reached_floor(samples))
 
 
 def _likely_replicas(case: Case, decision: Decision, number: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import weakref
 from collections.abc import Mapping, Sequence
@@ -9,15 +10,17 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from pytest_opprof.record.devices.base import profiler_options
 from pytest_opprof.record.pacing import Pacer
-from pytest_opprof.record.recorder import Host, Recorder
+from pytest_opprof.record.recorder import Host, Recorder, empty_recording
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.runner.arguments import InvalidArgument, check_name
 from pytest_opprof.runner.failing import fail
 from pytest_opprof.runner.loading import load_take
 from pytest_opprof.runner.marker import Options
-from pytest_opprof.runner.take import Take, make_take
+from pytest_opprof.runner.take import Take, describe_own_fault, make_take
 
 __tracebackhide__ = True
 
@@ -87,9 +90,12 @@ class Meter:
             yield from recorder.run()
         finally:
             self._recorder = None
-            self.takes[name] = make_take(
-                name, recorder.plan, recorder.recording, work_only=self._work_only
-            )
+            take = functools.partial(make_take, name, recorder.plan, work_only=self._work_only)
+            try:
+                self.takes[name] = take(recorder.recording)
+            except Exception as fault:
+                self.takes[name] = replace(take(empty_recording()), fault=describe_own_fault(fault))
+                raise
 
     def _begin(self, name: str | None, options: Options) -> str | None:
         """Returns the name as a built-in string, since no subclass reaches the controller."""

@@ -62,6 +62,11 @@ def make_take(name: str | None, plan: Plan, recording: Recording, *, work_only: 
     return take
 
 
+def describe_own_fault(error: Exception) -> str:
+    """A bug of ours fails the test with its traceback, and must still leave a result."""
+    return f"pytest-opprof itself raised {type(error).__name__}; please report the traceback"
+
+
 def pack_for_report(trace: Trace) -> bytes:
     return pack(trim(trace))
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import reduce
 from statistics import geometric_mean, median
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 Positive = Annotated[float, Meta(gt=0)]
 #: A core is calm up to this many times the probes' best level. Its clock alone moves a quarter.
 CALM = 1.35
-# This one spills out of the core's own cache, so it scatters even while the core is calm.
-_PROBE_OF_THE_SHARED_CACHE = "add"
+#: These spill out of the core's own cache, so they scatter even while the core is calm.
+CACHE_PROBES = ("add", "reread")
 
 
 class Timing(Struct, omit_defaults=True):
@@ -46,7 +48,7 @@ def steps_us(sample: Timing, metric: str) -> list[float]:
 
 def level_us(probes_us: Mapping[str, float]) -> float:
     """One figure for the state of the core."""
-    own = [us for name, us in probes_us.items() if name != _PROBE_OF_THE_SHARED_CACHE]
+    own = [us for name, us in probes_us.items() if name not in CACHE_PROBES]
     return geometric_mean(own or probes_us.values())
 
 
@@ -64,4 +66,24 @@ def joined(first: Timing, second: Timing) -> Timing:
         {name: column + second.probes_us[name] for name, column in first.probes_us.items()},
         second.batch,
         first.device_us + second.device_us,
+    )
+
+
+def parts_of(sample: Timing) -> list[Timing]:
+    return [sample, sample.disturbed] if sample.disturbed else [sample]
+
+
+def revisited(first: Timing, second: Timing) -> Timing:
+    """One process's two samples as one, with calm and slow rounds still apart."""
+    parts = [*parts_of(first), *parts_of(second)]
+    levels_us = [probe_us(part) or 1.0 for part in parts]
+    calm: list[Timing] = []
+    slow: list[Timing] = []
+    for part, reading_us in zip(parts, levels_us, strict=True):
+        (calm if reading_us <= CALM * min(levels_us) else slow).append(part)
+    speeds = [one.memory_bytes_per_us for one in (first, second) if one.memory_bytes_per_us]
+    return replace(
+        reduce(joined, calm),
+        memory_bytes_per_us=round(geometric_mean(speeds), 1) if speeds else None,
+        disturbed=reduce(joined, slow) if slow else None,
     )

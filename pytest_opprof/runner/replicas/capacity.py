@@ -1,4 +1,4 @@
-"""How many processes a measurement gets when the user has not said."""
+"""How many processes a measurement gets by default, and how often they go round."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pytest_opprof.runner.take import Take
 
 # A CPU's processes differ enough that five miss many a slowdown of a quarter.
 _AMPLE_RUNS = 9
+_LAPS = 3
 _SLOWEST_CHEAP_STEP_US = 250_000
 _SHARE_OF_MEMORY = 0.75
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -19,9 +20,17 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 def default_runs(take: Take) -> int:
     """For a comparison with a stored baseline: more processes where they help and are cheap."""
+    return _AMPLE_RUNS if _worth_more(take) and _has_room_for(_AMPLE_RUNS) else DEFAULT_RUNS
+
+
+def laps(take: Take, runs: int) -> int:
+    """How often the replicas may go round again. It takes time, but no memory."""
+    return _LAPS if _worth_more(take) and runs > 1 else 0
+
+
+def _worth_more(take: Take) -> bool:
     helps = take.record.conditions.device == "cpu" and not take.from_file
-    quick = take.figures.get("wall_us", 0) <= _SLOWEST_CHEAP_STEP_US
-    return _AMPLE_RUNS if helps and quick and _has_room_for(_AMPLE_RUNS) else DEFAULT_RUNS
+    return helps and bool(take.figures.get("wall_us", 0) <= _SLOWEST_CHEAP_STEP_US)
 
 
 def _has_room_for(processes: int) -> bool:
