@@ -12,7 +12,7 @@ UNCLEAR = """
         with open("processes", "a+") as file:
             file.write("x")
             number = file.tell()
-        opprof(spend, 1000 * setting("SLOW") * (1 + setting("WOBBLE", 0) * (-1) ** number))
+        opprof(spend, 1000 * setting("SLOW") * (1 - setting("WOBBLE", 0) * (-1) ** number))
 """
 
 
@@ -27,10 +27,10 @@ def memory(monkeypatch):
     return have
 
 
-def test_only_a_test_that_may_fail_starts_more_than_five_processes(project, memory):
+def test_only_a_test_that_may_fail_starts_more_than_three_processes(project, memory):
     project.write(UNCLEAR)
     assert project.update(runs=None).only["processes"] == 9
-    for slow, processes in ((1.0, 5), (1.4, 9)):
+    for slow, processes in ((1.0, 3), (1.4, 9)):
         (project.path / "processes").unlink()
         result = project.check(runs=None, SLOW=slow, WOBBLE=0.4).only
         assert (result["verdict"], result["processes"]) == ("inconclusive", processes)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from pytest_opprof.judge.correction import reached_floor
-from pytest_opprof.judge.evidence import DEFAULT_RUNS, Evidence, Rules
+from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.scores import CONTENDED_SHARE, contention
 from pytest_opprof.judge.verdict import Decision, decide
 from pytest_opprof.runner.replicas.pool import Pool
@@ -23,6 +23,8 @@ THIS_SIDE = "this side"
 # How long a sample waits for a calm core: long when it is stored or may fail a test.
 PATIENCE_S = 2.0
 BRIEF_PATIENCE_S = 0.15
+# Two more would narrow an interval by a tenth, which is not worth starting them for a passing test.
+_THRIFTY_RUNS = 3
 
 
 @dataclass
@@ -167,7 +169,7 @@ def _decide(case: Case, *, next_is_up: bool) -> Decision:
 def _worth_going_on(case: Case, decision: Decision, *, next_is_up: bool) -> bool:
     samples = case.evidence.record.samples
     if len(samples) < case.rules.runs:
-        return decision.may_fail or next_is_up or not case.thrifty or len(samples) < DEFAULT_RUNS
+        return decision.may_fail or next_is_up or not case.thrifty or len(samples) < _THRIFTY_RUNS
     # Processes that take turns on our core will not be gone in a few seconds.
     if contention(samples) > CONTENDED_SHARE:
         return False
