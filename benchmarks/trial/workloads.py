@@ -1,6 +1,6 @@
 """The trial's workloads. Each function builds its inputs and returns the step.
 
-Choose the gate's constants on recordings of TUNING alone. HELD_OUT checks them.
+Try a rule on recordings of TUNING, and check it on HELD_OUT.
 """
 
 import json
