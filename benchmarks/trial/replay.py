@@ -1,4 +1,7 @@
-"""Tries the stored-baseline rule offline, on raw samples and in the order they were taken."""
+"""Tries the stored-baseline rule offline, on raw samples and in the order they were taken.
+
+A recording cannot be asked for more, so the rule takes no laps here, and catches less than live.
+"""
 
 from __future__ import annotations
 
