@@ -10,6 +10,8 @@ from typing import Any
 
 from parts import LEVELS
 
+_NOT_COMPARED = ("unmeasured", "new")
+
 
 def share(verdicts: list[str], *wanted: str) -> str:
     if not verdicts:
@@ -38,10 +40,12 @@ def show(log: Path, names: list[str]) -> None:
         unchanged = [run for run in runs if not any(run["plan"].values())]
         red = ["regressed" if "regressed" in verdicts([run], 0) else "" for run in unchanged]
         seen = verdicts(unchanged, 0)
+        # A test that was never compared could not have raised an alarm.
+        compared = [verdict for verdict in seen if verdict not in _NOT_COMPARED]
         cells = (
-            share(seen, "regressed"),
+            share(compared, "regressed"),
             share(red if seen else [], "regressed"),
-            share(seen, "inconclusive", "unmeasured", "new"),
+            share(seen, "inconclusive", *_NOT_COMPARED),
             f"{median(run['wall_s'] for run in unchanged):.0f} s" if unchanged else "-",
         )
         print(f"| {gate} | {condition} | {' | '.join(cells)} |")
