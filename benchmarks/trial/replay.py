@@ -13,7 +13,7 @@ from pathlib import Path
 from driver import neighbours, run_opprof, write_project
 from msgspec.structs import replace
 from parts import LEVELS
-from tables import share
+from tables import false_alarms, no_verdict, share
 
 from pytest_opprof.analysis.record import Record
 from pytest_opprof.judge.evidence import Evidence, Rules
@@ -77,7 +77,7 @@ def replay(folder: Path, names: list[str]) -> None:
     for (condition, name), by_level in sorted(seen.items()):
         verdicts = {level: [one.verdict for one in results] for level, results in by_level.items()}
         processes = sum(one.processes for one in by_level[0]) / len(by_level[0])
-        cells = [share(verdicts[0], "regressed"), share(verdicts[0], "inconclusive", "unmeasured")]
+        cells = [false_alarms(verdicts[0]), no_verdict(verdicts[0])]
         cells += [f"{processes:.1f}"]
         cells += [share(verdicts[level], "regressed").split()[0] for level in LEVELS]
         print(f"{condition:15}{name:22}" + "".join(f"{cell:>17}" for cell in cells[:2]), *cells[2:])

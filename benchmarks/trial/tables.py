@@ -20,6 +20,15 @@ def share(verdicts: list[str], *wanted: str) -> str:
     return f"{count / len(verdicts):.1%} ({count}/{len(verdicts)})"
 
 
+def false_alarms(verdicts: list[str]) -> str:
+    # A test that was never compared could not have raised an alarm.
+    return share([verdict for verdict in verdicts if verdict not in _NOT_COMPARED], "regressed")
+
+
+def no_verdict(verdicts: list[str]) -> str:
+    return share(verdicts, "inconclusive", *_NOT_COMPARED)
+
+
 def show(log: Path, names: list[str]) -> None:
     groups: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
     for run in map(json.loads, log.read_text().splitlines()):
@@ -40,12 +49,10 @@ def show(log: Path, names: list[str]) -> None:
         unchanged = [run for run in runs if not any(run["plan"].values())]
         red = ["regressed" if "regressed" in verdicts([run], 0) else "" for run in unchanged]
         seen = verdicts(unchanged, 0)
-        # A test that was never compared could not have raised an alarm.
-        compared = [verdict for verdict in seen if verdict not in _NOT_COMPARED]
         cells = (
-            share(compared, "regressed"),
+            false_alarms(seen),
             share(red if seen else [], "regressed"),
-            share(seen, "inconclusive", *_NOT_COMPARED),
+            no_verdict(seen),
             f"{median(run['wall_s'] for run in unchanged):.0f} s" if unchanged else "-",
         )
         print(f"| {gate} | {condition} | {' | '.join(cells)} |")
