@@ -39,6 +39,14 @@ def test_prune_needs_a_complete_collection(stale, args):
     assert stale.baselines() == before
 
 
+def test_collecting_alone_only_says_what_would_go(stale):
+    before = stale.baselines()
+    run = stale.run("--opprof-prune", "--collect-only")
+    assert "would prune baselines/work-only/test_it.py/test_gone.json" in run.text
+    assert "would prune 2 baselines" in run.text
+    assert stale.baselines() == before
+
+
 def test_prune_keeps_to_the_paths_given(stale):
     stale.run("--opprof-prune", "test_it.py")
     assert "work-only/old/test_file.py/test_step.json" in stale.baselines()

@@ -86,7 +86,9 @@ class Pruner:
             return
         functions = {test.partition("[")[0] for test in collected.tests}
         own_machines = self._own_machines()
-        pruned = 0
+        # Editors collect in the background, and people take it for a dry run.
+        dry_run = self._config.option.collectonly
+        pruned, verb = 0, "would prune" if dry_run else "pruned"
         for machine, test in list(self._store.tests()):
             if test in collected.tests or not self._was_searched(test, collected):
                 continue
@@ -97,14 +99,15 @@ class Pruner:
                 self._lines.append(f"kept {self._store.show(machine, test)}: its device is unused")
                 continue
             try:
-                self._store.delete(machine, test)
+                if not dry_run:
+                    self._store.delete(machine, test)
             except OSError as error:
                 self._lines.append(f"ERROR: could not prune {error.filename}: {error.strerror}")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
             else:
                 pruned += 1
-                self._lines.append(f"pruned {self._store.show(machine, test)}")
-        self._lines.append(f"opprof: pruned {plural(pruned, 'baseline')}")
+                self._lines.append(f"{verb} {self._store.show(machine, test)}")
+        self._lines.append(f"opprof: {verb} {plural(pruned, 'baseline')}")
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
