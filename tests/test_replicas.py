@@ -142,3 +142,19 @@ def test_a_replica_applies_the_tests_warning_filters_and_takes_numpy_arguments(p
     result = project.update(runs=2).only
     assert (result["stored"], result["processes"], result["name"]) == (True, 2, "a")
     assert project.update("--opprof-work-only").only["stored"]
+
+
+@pytest.mark.parametrize("choice", ["", "gc.set_threshold(1234)", "gc.disable()"])
+def test_a_replica_collects_garbage_as_the_project_chose(project, choice):
+    project.write(f"""
+        import gc
+        {choice}
+
+        def test_step(opprof):
+            with open("collector", "a") as file:
+                print(gc.isenabled(), gc.get_threshold(), file=file)
+            opprof(spend, 1000)
+    """)
+    project.update(runs=2, subprocess=True)
+    parent, replica = (project.path / "collector").read_text().splitlines()
+    assert parent == replica

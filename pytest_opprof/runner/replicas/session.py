@@ -18,6 +18,7 @@ from pytest_opprof.runner.ids import stable_id
 from pytest_opprof.runner.paired.redirect import Redirect
 from pytest_opprof.runner.replicas import protocol
 from pytest_opprof.runner.replicas.protocol import Done, Ready, Request, Run, Start, Waiting
+from pytest_opprof.runner.replicas.startup import HeldCollections
 
 if TYPE_CHECKING:
     from pytest_opprof.runner.meter import Meter
@@ -67,6 +68,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> int:
 
 class _Session:
     def __init__(self, start: Start, requests: IO[bytes], replies: IO[bytes]) -> None:
+        self._collections = HeldCollections()
         self._start = start
         self._requests = requests
         self._replies = replies
@@ -110,6 +112,7 @@ class _Session:
 
         if self._start.preload:
             preload()
+        self._collections.resume()
         items = {stable_id(item): item for item in session.items}
         with closing(Rivals()) as rivals:
             host = UnderParent(rivals, session.config.rootpath)
