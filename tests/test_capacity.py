@@ -36,6 +36,39 @@ def test_only_a_test_that_may_fail_starts_more_than_three_processes(project, mem
         assert (result["verdict"], result["processes"]) == ("inconclusive", processes)
 
 
+def scripted(project, **factors):
+    """Checks tests whose step takes each factor of its baseline in turn, process by process."""
+    project.write(f"""
+        @pytest.mark.parametrize("name", {list(factors)})
+        def test_step(opprof, name):
+            with open(name, "a+") as file:
+                file.write("x")
+                number = file.tell() - 1
+            factors = {factors}[name] if setting("CHECK", 0) else [1]
+            opprof(spend, 1000 * factors[min(number, len(factors) - 1)])
+    """)
+    project.update(runs=5)
+    for name in factors:
+        (project.path / name).unlink()
+    results = {one["test"]: one for one in project.check(runs=None, CHECK=1).results}
+    ordered = (results[f"test_it.py::test_step[{name}]"] for name in factors)
+    return [(one["verdict"], one["processes"]) for one in ordered]
+
+
+def test_a_slow_first_process_alone_starts_no_more_than_three(project, memory):
+    assert scripted(project, once=[1.6, 1.0]) == [("inconclusive", 3)]
+
+
+def test_running_processes_go_to_the_tests_that_they_may_clear(project, memory):
+    starter, near, far = scripted(
+        project, starter=[1.2, 1.1, 1.15, 0.8], near=[1.07, 1.07, 1.07, 1.0], far=[0.7, 1.3, 1.0]
+    )
+    assert starter[1] > 3
+    assert near[0] == "unchanged"
+    assert near[1] > 3
+    assert far == ("inconclusive", 3)
+
+
 @pytest.mark.parametrize(
     ("total_bytes", "peak_bytes", "workers", "expected"),
     [

@@ -18,6 +18,8 @@ _FEWEST_TESTS = 20  # so that a test run on its own is held to 0.5% too
 # A machine drifts for minutes in ways that no probe sees, and by about a tolerance. So against a
 # stored baseline, the interval must also begin beyond this share of the tolerance.
 _CLEARANCE = 0.8
+# A few more processes seldom bring back an interval that ends beyond this many tolerances.
+_WITHIN_REACH = 1.5
 BUSY_MACHINE = (
     "the steps waited for a core so often that their time may read too low; try a quieter machine"
 )
@@ -32,6 +34,8 @@ class Comparison:
     estimate: Estimate
     tolerance: float | None
     baseline_us: float
+    may_regress: bool  # it looks slower, also in the processes that would have to prove it
+    may_clear: bool  # more processes have a fair chance of bringing it within the tolerance
 
 
 def tail(rules: Rules, *, final: bool) -> float:
@@ -79,7 +83,15 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
     if not evidence.paired and abs(measured - estimate.value) > 0.05:
         figures += " at equal machine speed"
     finding.reason = figures + finding.reason
-    return Comparison(finding, estimate, tolerance, baseline_us)
+    limit = math.inf if tolerance is None else math.log1p(tolerance)
+    return Comparison(
+        finding,
+        estimate,
+        tolerance,
+        baseline_us,
+        may_regress=overall.value > limit and (evidence.replicates < 3 or proof.value > limit),
+        may_clear=overall.interval[1] <= _WITHIN_REACH * limit,
+    )
 
 
 def _judge(

@@ -30,6 +30,7 @@ class Decision:
     result: Result
     wants_process: bool = False  # ask again with one more sample
     may_fail: bool = False  # as things stand it fails, or it looks slower than is allowed
+    may_clear: bool = False  # a few more processes have a fair chance of settling something
     store: bool = False  # make it the baseline, if the whole test passes
 
 
@@ -77,11 +78,13 @@ def decide(evidence: Evidence, rules: Rules) -> Decision:
     wants_process = any(f.open and (f.suspect or not settled) for f in findings) or (
         must_record and bool(record.samples) and not settled
     )
-    faster = [comparison.finding for comparison in times if comparison.estimate.value < 0]
+    harmless = [comparison.finding for comparison in times if not comparison.may_regress]
+    hopeless = [comparison.finding for comparison in times if not comparison.may_clear]
     return Decision(
         result,
         wants_process=wants_process and not evidence.is_final(rules),
-        may_fail=result.fails or any(one.suspect and one not in faster for one in findings),
+        may_fail=result.fails or any(one.suspect and one not in harmless for one in findings),
+        may_clear=any(one.open and one not in hopeless for one in findings),
         store=must_record and not result.fails and not obstacle,
     )
 

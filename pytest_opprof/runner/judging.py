@@ -169,7 +169,8 @@ def _decide(case: Case, *, next_is_up: bool) -> Decision:
 def _worth_going_on(case: Case, decision: Decision, *, next_is_up: bool) -> bool:
     samples = case.evidence.record.samples
     if len(samples) < case.rules.runs:
-        return decision.may_fail or next_is_up or not case.thrifty or len(samples) < _THRIFTY_RUNS
+        must = decision.may_fail or not case.thrifty or len(samples) < _THRIFTY_RUNS
+        return must or (next_is_up and decision.may_clear)
     # Processes that take turns on our core will not be gone in a few seconds.
     if contention(samples) > CONTENDED_SHARE:
         return False
