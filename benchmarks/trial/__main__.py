@@ -16,7 +16,7 @@ import replay
 import tables
 from workloads import HELD_OUT, TUNING
 
-SETS = {"all": TUNING | HELD_OUT, "tuning": TUNING, "held-out": HELD_OUT}
+SETS = {"tuning": TUNING, "held-out": HELD_OUT}
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
     )
     parser.add_argument("command", choices=["run", "show", "record", "replay"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--workloads", choices=SETS, default="all")
+    parser.add_argument("--workloads", choices=SETS, default="tuning")
     parser.add_argument("--runs", type=int, default=5, help="of unchanged code, per condition")
     parser.add_argument("--parts", nargs="+", choices=parts.PARTS, default=list(parts.PARTS))
     parser.add_argument("--neighbours", type=int, default=0, help="busy processes beside `record`")

@@ -1,6 +1,7 @@
 """The trial's workloads. Each function builds its inputs and returns the step.
 
-Try a rule on recordings of TUNING, and check it on HELD_OUT.
+Try a rule on recordings of TUNING, and check it on HELD_OUT. A workload that has shaped a rule
+moves to TUNING.
 """
 
 import json
@@ -152,77 +153,164 @@ def ops_and_spin():
     return lambda: (ops(), spin(400))
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def view_and_sum():
     x = torch.randn(32, 32)
     return lambda: x.t().sum(0)
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def layer_norm():
     return inference(nn.LayerNorm(768), torch.randn(256, 768))
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def batched_matmul():
     x = torch.randn(64, 48, 48)
     return lambda: x @ x
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def embedding():
     return inference(nn.Embedding(50_000, 128), torch.randint(50_000, (8192,)))
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def transposed_copy():
     return torch.randn(900, 900).t().contiguous
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def sort():
     return torch.randn(20_000).sort
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def lstm():
     return inference(nn.LSTM(64, 128), torch.randn(32, 8, 64))
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def depthwise_conv():
     return inference(nn.Conv2d(64, 64, 3, groups=64), torch.randn(2, 64, 48, 48))
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def fft():
     x = torch.randn(64, 4096)
     return lambda: torch.fft.rfft(x)
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def transformer_training():
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     return training(layer, torch.randn(4, 64, 128), torch.optim.AdamW)
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def module_stack():
     return inference(nn.Sequential(*(nn.Linear(8, 8) for _ in range(50))), torch.randn(1, 8))
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def python_preprocessing():
     text = json.dumps([[float(n)] * 16 for n in range(200)])
     return lambda: torch.tensor(json.loads(text)).mean()
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def spin_10ms():
     return lambda: spin(10_000)
 
 
-@workload(HELD_OUT)
+@workload(TUNING)
 def conv_sleep_and_spin():
     conv = conv_block()
     return lambda: (conv(), time.sleep(0.0005), spin(500))
+
+
+@workload(HELD_OUT)
+def dot():
+    x = torch.randn(1024)
+    return lambda: x.dot(x)
+
+
+@workload(HELD_OUT)
+def cross_entropy():
+    logits, labels = torch.randn(32, 100), torch.randint(100, (32,))
+    return lambda: F.cross_entropy(logits, labels)
+
+
+@workload(HELD_OUT)
+def cholesky():
+    x = torch.randn(400, 400, dtype=torch.float64)
+    positive = x @ x.T + torch.eye(400)
+    return lambda: torch.linalg.cholesky(positive)
+
+
+@workload(HELD_OUT)
+def vocabulary_head():
+    return inference(nn.Linear(512, 8000), torch.randn(256, 512))
+
+
+@workload(HELD_OUT)
+def grow_cache():
+    cache, token = torch.randn(8, 2048, 128), torch.randn(8, 1, 128)
+    return lambda: torch.cat((cache, token), 1)
+
+
+@workload(HELD_OUT)
+def scatter_add():
+    rows, index = torch.randn(20_000, 32), torch.randint(5000, (20_000,))
+    return lambda: torch.zeros(5000, 32).index_add_(0, index, rows)
+
+
+@workload(HELD_OUT)
+def top_k():
+    logits = torch.randn(8, 32_000)
+    return lambda: logits.topk(50)
+
+
+@workload(HELD_OUT)
+def upsample():
+    image = torch.randn(1, 3, 224, 224)
+    return lambda: F.interpolate(image, scale_factor=2, mode="bilinear")
+
+
+@workload(HELD_OUT)
+def norm_and_gelu():
+    return inference(nn.Sequential(nn.GroupNorm(8, 64), nn.GELU()), torch.randn(2, 64, 32, 32))
+
+
+@workload(HELD_OUT)
+def gru_cell_loop():
+    cell, x = nn.GRUCell(16, 16).requires_grad_(False), torch.randn(30, 1, 16)
+    return lambda: [cell(token) for token in x]
+
+
+@workload(HELD_OUT)
+def collate():
+    samples = [{"x": torch.randn(64), "label": n} for n in range(128)]
+    return lambda: torch.utils.data.default_collate(samples)
+
+
+@workload(HELD_OUT)
+def conv_training():
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 64, 3))
+    return training(model, torch.randn(32, 3, 64, 64), torch.optim.Adam)
+
+
+@workload(HELD_OUT)
+def sleep_20ms():
+    return lambda: time.sleep(0.02)
+
+
+@workload(HELD_OUT)
+def spin_100us():
+    return lambda: spin(100)
+
+
+@workload(HELD_OUT)
+def wait_collate_and_top_k():
+    batch, sample = collate(), top_k()
+    return lambda: (time.sleep(0.003), batch(), sample())
