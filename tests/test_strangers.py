@@ -82,6 +82,43 @@ def test_a_slowdown_that_spares_the_fastest_steps_is_not_unchanged():
     assert result(old, new, 1).verdict == "inconclusive"
 
 
+CALM, SLOW = 1, 2.2
+SCATTER = {CALM: 0.02, SLOW: 0.19}  # of the probes, as recorded on a shared Xeon
+
+
+def run_on_core(draw, time_us, slowness):
+    """The step suffers more than the probes, whose own scatter hides how it follows them."""
+    samples = []
+    for _ in range(PROCESSES):
+        states = [slowness[number * len(slowness) // ROUNDS] for number in range(ROUNDS)]
+        wall_us = [time_us * state**1.2 * draw.lognormvariate(0, 0.02) for state in states]
+        levels_us = [30 * state * draw.lognormvariate(0, SCATTER[state]) for state in states]
+        probes_us = {
+            name: [level_us * draw.lognormvariate(0, 0.02) for level_us in levels_us]
+            for name in (*CACHE_PROBES, "dot", "exp", "python")
+        }
+        samples.append(Timing(wall_us, wall_us, [0.0] * ROUNDS, probes_us))
+    return samples
+
+
+@pytest.mark.parametrize("laps", [0, 1])
+@pytest.mark.parametrize(
+    ("was", "now", "slowdown", "right"),
+    [
+        ([CALM], [SLOW], 0, {"inconclusive", "unchanged"}),
+        ([SLOW], [CALM], 0, {"inconclusive", "unchanged"}),
+        ([SLOW], [CALM], 0.25, {"inconclusive", "regressed"}),
+        ([CALM], [SLOW], 3, {"regressed"}),
+        ([CALM, SLOW], [CALM], 0, {"unchanged"}),
+        ([CALM, SLOW], [CALM], 0.25, {"regressed"}),
+    ],
+)
+def test_sides_that_share_no_core_state_get_no_wrong_verdict(was, now, slowdown, right, laps):
+    draw = random.Random(1)
+    old, new = run_on_core(draw, 1000, was), run_on_core(draw, 1000 * (1 + slowdown), now)
+    assert result(old, new, laps).verdict in right
+
+
 def test_a_crowded_cache_is_not_taken_for_a_tracer():
     machine = Crowded(power=0)
     assert result(machine.run(1000), machine.run(1000, least=math.log(5))).verdict != "unmeasured"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean, median
 
 import numpy as np
@@ -51,7 +52,9 @@ def corrected_difference(
     crowding = _DOUBT_OF_CONTENTION * (contention(new) - contention(old))
     doubt = math.hypot(levelled.error, crowding)
     usual = difference(levelled.new, levelled.old, noise, doubt)
-    return pooled(usual, floor_difference(now, before, prior)) if by_floor else usual
+    estimate = pooled(usual, floor_difference(now, before, prior)) if by_floor else usual
+    # Both estimates share this error, so pooling them must not shrink it.
+    return replace(estimate, error=math.hypot(estimate.error, levelled.error_between_states))
 
 
 def reached_floor(side: Side) -> bool:

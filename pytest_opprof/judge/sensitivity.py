@@ -21,6 +21,8 @@ _BEST_SHARE = 0.05
 # A prior's spreads hold for a step whose processes scatter this much, and grow with the scatter.
 _USUAL_SCATTER = 0.05
 _LEAST_SCATTER = 0.03
+# A side has met the states of the core between these shares of its rounds.
+_MET_SHARES = (0.05, 0.95)
 
 #: One process. Each row is a round, in logs: the step's time, each probe's, and memory's slowness.
 Rounds = np.ndarray
@@ -40,6 +42,7 @@ class Levelled:
     new: list[Score]
     old: list[Score]
     error: float  # of the part of the sides' difference that was put down to the machine
+    error_between_states: float  # of any correction, if the sides share no state of the core
 
 
 def level(new: Sequence[Rounds], old: Sequence[Rounds], prior: Prior) -> Levelled:
@@ -80,4 +83,18 @@ def level(new: Sequence[Rounds], old: Sequence[Rounds], prior: Prior) -> Levelle
     moved = (centres[0] - centres[1])[1:]
     variance = max(residuals @ residuals / max(len(processes) - 2, 1), _LEAST_SCATTER**2)
     leverage = moved @ np.linalg.solve(total[1:, 1:] + ridge, moved)
-    return Levelled(scores[0], scores[1], math.sqrt(variance * leverage))
+    between_states = _error_between_states(new, old, prior, slopes)
+    return Levelled(scores[0], scores[1], math.sqrt(variance * leverage), between_states)
+
+
+def _error_between_states(
+    new: Sequence[Rounds], old: Sequence[Rounds], prior: Prior, slopes: np.ndarray
+) -> float:
+    """Across states that neither side has met, the prior may be as right as the learnt slopes.
+
+    Within one state the probes mostly scatter by themselves, which teaches too flat a slope.
+    """
+    levels = (np.concatenate(side)[:, 1:-1][:, ~prior.of_cache].mean(axis=1) for side in (new, old))
+    (low, high), (old_low, old_high) = (quantiles(one, _MET_SHARES) for one in levels)
+    discord = abs(float((slopes - prior.slopes)[:-1].sum()))
+    return discord * max(0.0, low - old_high, old_low - high)
