@@ -32,6 +32,17 @@ def test_slow_spells_neither_raise_an_alarm_nor_hide_a_slowdown(project):
     assert project.check(SPELL=1.7, SLOW=1.3).only["verdict"] == "regressed"
 
 
+def test_a_corrected_change_is_marked_wherever_it_stands_beside_real_times(project):
+    project.write(SPELLS)
+    project.update()
+    for spell, marked in ((1.7, True), (1, False)):
+        run = project.check("--opprof-markdown=out.md", SPELL=spell, PERIOD_MS=1e9)
+        for text in (run.text, (project.path / "out.md").read_text()):
+            assert ("%* (" in text, "* at equal machine speed" in text) == (marked, marked)
+        page = (project.path / "reports/opprof.html").read_text(encoding="utf-8")
+        assert page.count("<small>at equal machine speed</small>") == 2 * marked
+
+
 def test_the_wait_ends_and_an_uncertain_correction_fails_nothing(project):
     project.write(SPELLS)
     project.update()

@@ -198,6 +198,21 @@ def test_waiting_for_a_core_is_taken_out_unless_the_step_ran_on_meanwhile():
     assert not judge(None, spin, update=True).store
 
 
+def test_a_spin_cut_into_equal_time_slices_is_neither_improved_nor_stored():
+    """It loses one slice of 4 ms and ends on time, or loses two and ends late."""
+    machine = Machine(spread=0, jitter=0.0003)
+    old, compute, spin = machine.run(10_000), Machine(0.01).run(6000), machine.run(10_000)
+    for sample in (*spin, *compute):
+        slices = [1 + (number % 3 == 0) for number in range(ROUNDS)]
+        sample.delay_us = [4000 * count + machine.random.gauss(0, 20) for count in slices]
+    for sample in spin:
+        sample.wall_us[::3] = [machine.random.uniform(13_500, 14_000) for _ in range(0, ROUNDS, 3)]
+    for sample in compute:
+        sample.wall_us = [sum(pair) for pair in zip(sample.wall_us, sample.delay_us, strict=True)]
+    assert (verdict(old, spin), verdict(old, compute)) == ("inconclusive", "improved")
+    assert [judge(None, one, update=True).store for one in (spin, compute)] == [False, True]
+
+
 scores = st.lists(st.floats(-5, 15).map(Score), min_size=2, max_size=8)
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import scipy.stats
-from test_statistics import record
+from test_statistics import Machine, judge, record
 
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.verdict import decide
@@ -117,6 +117,47 @@ def test_sides_that_share_no_core_state_get_no_wrong_verdict(was, now, slowdown,
     draw = random.Random(1)
     old, new = run_on_core(draw, 1000, was), run_on_core(draw, 1000 * (1 + slowdown), now)
     assert result(old, new, laps).verdict in right
+
+
+def sharing_the_core(samples):
+    """Half of the time goes to other processes, in a few long waits."""
+    for sample in samples:
+        wait_us = sum(sample.wall_us) / 4
+        sample.delay_us = [wait_us * (number % 5 == 0) for number in range(ROUNDS)]
+        sample.wall_us = [sum(pair) for pair in zip(sample.wall_us, sample.delay_us, strict=True)]
+    return samples
+
+
+@pytest.mark.parametrize(
+    ("was_us", "now_us", "expected"),
+    [(500, 850, "inconclusive"), (500, 1250, "regressed"), (50_000, 85_000, "regressed")],
+)
+def test_neighbours_on_the_core_may_explain_more_of_a_short_step(was_us, now_us, expected):
+    machine = Crowded(power=0)
+    seen = result(machine.run(was_us), sharing_the_core(machine.run(now_us)))
+    assert seen.verdict == expected
+    assert ("Other processes shared the core" in seen.reason) == (expected == "inconclusive")
+
+
+def test_a_baseline_taken_beside_neighbours_hides_no_slowdown():
+    machine = Crowded(power=0)
+    # The neighbours added as much to the baseline as the code has added since.
+    seen = result(sharing_the_core(machine.run(700)), machine.run(640))
+    assert seen.verdict == "inconclusive"
+    assert "shared the baseline's core; record it again" in seen.reason
+
+
+def test_a_gain_that_a_faster_machine_may_explain_waives_no_work():
+    machine = Machine(spread=0.01)
+    old = machine.run(3500, core=2)
+    seen = judge(old, machine.run(1000)).result
+    assert seen.verdict == "inconclusive"
+    assert "the machine was slower for the baseline" in seen.reason
+    assert judge(old, machine.run(1000), update=True).store
+    for time_us, expected in ((1000, "regressed"), (500, "improved")):
+        now, before = record(machine.run(time_us), flops=2000), record(old, flops=1000)
+        evidence = Evidence(test="t", record=now, baseline=before)
+        assert decide(evidence, Rules()).result.verdict == expected
 
 
 def test_a_crowded_cache_is_not_taken_for_a_tracer():

@@ -23,6 +23,9 @@ _SPREAD_OF_MEMORY = 0.05
 _SPREAD_OF_STREAMING = 0.3
 # Processes that take turns on our core crowd its caches. This is per share of time spent waiting.
 _DOUBT_OF_CONTENTION = 0.2
+# A step shorter than a time slice may never win its caches back, which the probes do at once.
+_BIAS_OF_CONTENTION = 0.6
+_TIME_SLICE_US = 4000
 _SLOWEST_ROUND = math.log(3)
 _CLOSE_TO_THE_FLOOR = 0.04
 # A step whose time scatters less than this is paced by a clock, not by the core.
@@ -49,12 +52,14 @@ def corrected_difference(
         [_rounds(one, names, has_memory=has_memory) for one in side] for side in (new, old)
     )
     levelled = level(now, before, prior)
-    crowding = _DOUBT_OF_CONTENTION * (contention(new) - contention(old))
-    doubt = math.hypot(levelled.error, crowding)
+    crowding = contention(new) - contention(old)
+    doubt = math.hypot(levelled.error, _DOUBT_OF_CONTENTION * crowding)
     usual = difference(levelled.new, levelled.old, noise, doubt)
     estimate = pooled(usual, floor_difference(now, before, prior)) if by_floor else usual
     # Both estimates share this error, so pooling them must not shrink it.
-    return replace(estimate, error=math.hypot(estimate.error, levelled.error_between_states))
+    error = math.hypot(estimate.error, levelled.error_between_states)
+    exposure = min(1.0, _TIME_SLICE_US / median_us(old, "wall_us"))
+    return replace(estimate, error=error, bias=_BIAS_OF_CONTENTION * exposure * crowding)
 
 
 def reached_floor(side: Side) -> bool:

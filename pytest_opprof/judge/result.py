@@ -34,6 +34,7 @@ class Result(Struct, kw_only=True):
     baseline_us: float | None = None
     change: float | None = None  # 0.28 is 28% slower
     change_interval: tuple[float, float] | None = None
+    corrected: bool = False  # the machine's state puts the change well apart from the real times
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
     samples_us: list[list[float]] = []  # step times, one list per process

@@ -14,6 +14,8 @@ from pytest_opprof.trace.timing import Timing, parts_of, steps_us
 FEWEST_STEPS = 3
 ASSUMED_SPREAD = 0.03
 CONTENDED_SHARE = 0.1
+# Only a clock brings a third of the steps this close together on a contended core.
+_PUNCTUAL = 0.0025
 
 
 def median_us(samples: Sequence[Timing], metric: str) -> float:
@@ -66,4 +68,12 @@ def may_read_too_low(samples: Sequence[Timing]) -> bool:
         return False
     raw = np.concatenate([sample.wall_us for sample in contended])
     net = np.concatenate([steps_us(sample, "wall_us") for sample in contended])
-    return log_spread(net) >= 0.75 * log_spread(raw)
+    # Time slices of one length can steady a spin too, but it still ends on time more exactly.
+    punctual = _densest_third_us(raw) < min(_PUNCTUAL * np.median(raw), _densest_third_us(net))
+    return bool(punctual) or log_spread(net) >= 0.75 * log_spread(raw)
+
+
+def _densest_third_us(times_us: np.ndarray) -> float:
+    """The width of the narrowest range that holds a third of the times."""
+    ordered, apart = np.sort(times_us), max(2, len(times_us) // 3)
+    return float(min(ordered[apart:] - ordered[:-apart], default=np.inf))

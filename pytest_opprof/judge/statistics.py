@@ -42,16 +42,18 @@ class Estimate:
     error: float
     freedom: float
     least_reach: float = 0.0  # no interval is narrower
+    bias: float = 0.0  # how much too high it may be besides its error; negative for too low
 
     def bounds(self, tail: float) -> tuple[float, float]:
         """Each is wrong with probability `tail`."""
-        reach = _reach(self.error, self.freedom, tail)
-        return self.value - reach, self.value + reach
+        return self._around(_reach(self.error, self.freedom, tail))
 
     @property
     def interval(self) -> tuple[float, float]:
-        reach = max(_reach(self.error, self.freedom, _TAIL), self.least_reach)
-        return self.value - reach, self.value + reach
+        return self._around(max(_reach(self.error, self.freedom, _TAIL), self.least_reach))
+
+    def _around(self, reach: float) -> tuple[float, float]:
+        return self.value - reach - max(self.bias, 0), self.value + reach - min(self.bias, 0)
 
     def stopped_early(self) -> Estimate:
         """Stopping on a large estimate picks the overestimates, so its interval must be wider."""

@@ -23,6 +23,13 @@ _WITHIN_REACH = 1.5
 BUSY_MACHINE = (
     "the steps waited for a core so often that their time may read too low; try a quieter machine"
 )
+# A step may gain this much more from a faster machine than was corrected for.
+_UNCORRECTED_GAIN = 0.5
+_SLOW_BASELINE = (
+    "the machine was slower for the baseline, which may explain this and would hide a slowdown; "
+    "record it again with --opprof-update"
+)
+_NOTABLE_BIAS = 0.1
 _HOST_NOISE = Noise(prior=0.025, weight=6, shared=0.02, shared_part=0.1)
 PAIR_NOISE = Noise(prior=0.025, weight=5, shared=0.0)
 _DEVICE_NOISE = Noise(prior=0.01, weight=4, shared=0.01)
@@ -34,6 +41,7 @@ class Comparison:
     estimate: Estimate
     tolerance: float | None
     baseline_us: float
+    corrected: bool  # the machine's state puts the estimate well apart from the real times
     may_regress: bool  # it looks slower, also in the processes that would have to prove it
     may_clear: bool  # more processes have a fair chance of bringing it within the tolerance
 
@@ -72,7 +80,7 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
     tolerance = rules.tolerances.get(metric, default)
     now_us, baseline_us = median_us(samples, metric), median_us(old, metric)
     measured = math.log(now_us / baseline_us)
-    correction = 0.0 if evidence.paired else abs(measured - overall.value)
+    correction = 0.0 if evidence.paired else measured - overall.value
     finding, estimate = _judge(evidence, rules, metric, tolerance, overall, proof, correction)
 
     low, high = (format_change(ratio - 1) for ratio in estimate.ratio_interval)
@@ -80,7 +88,8 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
         f"{'wall time ' if metric == 'wall_us' else ''}{format_us(now_us)}, "
         f"was {format_us(baseline_us)}: {format_change(estimate.ratio - 1)} ({low} to {high})"
     )
-    if not evidence.paired and abs(measured - estimate.value) > 0.05:
+    corrected = not evidence.paired and abs(measured - estimate.value) > 0.05
+    if corrected:
         figures += " at equal machine speed"
     finding.reason = figures + finding.reason
     limit = math.inf if tolerance is None else math.log1p(tolerance)
@@ -89,6 +98,7 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
         estimate,
         tolerance,
         baseline_us,
+        corrected,
         may_regress=overall.value > limit and (evidence.replicates < 3 or proof.value > limit),
         may_clear=overall.interval[1] <= _WITHIN_REACH * limit,
     )
@@ -103,6 +113,7 @@ def _judge(
     proof: Estimate,
     correction: float,
 ) -> tuple[Finding, Estimate]:
+    """`correction` is the part of the measured log ratio that was put down to the machine."""
     if tolerance is None:
         moved = abs(overall.value) > math.log1p(STORED_TOLERANCE)
         return Finding("unchanged", metric, ", reported only", suspect=moved), overall
@@ -120,11 +131,13 @@ def _judge(
             slower = proof.value > limit and low > clearance
             faster = proof.value < -limit and high < -clearance
         else:  # a later process may meet the machine in the baseline's state
-            slower, faster = low - correction > limit, high + correction < -limit
+            slower, faster = low - abs(correction) > limit, high + abs(correction) < -limit
         confirmed = f", {confirmation(processes)}"
         shown = proof if final else proof.stopped_early()
         if surely_low > 0 and slower:
             return Finding("regressed", metric, confirmed), shown
+        if faster and high > _UNCORRECTED_GAIN * correction:
+            return Finding("inconclusive", metric, f"; {_SLOW_BASELINE}", suspect=True), shown
         if surely_high < 0 and faster:
             return Finding("improved", metric, confirmed), shown
     suspect = abs(overall.value) > limit
@@ -137,7 +150,15 @@ def _judge(
         return Finding("inconclusive", metric, f"; {why}", open=not final, suspect=suspect), overall
     why = evidence.replica_problem or (
         f"{plural(processes, 'process', 'processes')} cannot tell whether that is within "
-        f"{tolerance:.0%}. Try a quieter machine, a higher --opprof-runs or "
-        + ("a wider tolerance" if evidence.paired else "--opprof-against")
+        f"{tolerance:.0%}. {_advice(evidence, overall)}"
     )
     return Finding("inconclusive", metric, f"; {why}", open=not final, suspect=suspect), overall
+
+
+def _advice(evidence: Evidence, estimate: Estimate) -> str:
+    if estimate.bias > _NOTABLE_BIAS:
+        return "Other processes shared the core; try a quieter machine or --opprof-against"
+    if estimate.bias < -_NOTABLE_BIAS:
+        return "Other processes shared the baseline's core; record it again with --opprof-update"
+    last = "a wider tolerance" if evidence.paired else "--opprof-against"
+    return f"Try a quieter machine, a higher --opprof-runs or {last}"

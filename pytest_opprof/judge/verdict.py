@@ -166,7 +166,7 @@ def _fill_figures(result: Result, evidence: Evidence, times: list[Comparison]) -
         shown = next((one for one in times if one.finding.metric == result.metric), times[0])
         low, high = shown.estimate.ratio_interval
         result.change, result.change_interval = shown.estimate.ratio - 1, (low - 1, high - 1)
-        result.tolerance = shown.tolerance
+        result.tolerance, result.corrected = shown.tolerance, shown.corrected
 
 
 def _explain(

@@ -32,7 +32,10 @@ def to_markdown(results: Sequence[Result]) -> str:
 
 
 def _table(results: Sequence[Result], room: int) -> str:
-    return f"{_HEADER}{_within(list(map(_row, results)), room, 'rows')}\n" if results else ""
+    if not results:
+        return ""
+    note = f"\\{terminal.CORRECTED_NOTE}\n\n" if any(one.corrected for one in results) else ""
+    return f"{_HEADER}{_within(list(map(_row, results)), room, 'rows')}\n{note}"
 
 
 def _within(parts: list[str], room: int, noun: str) -> str:

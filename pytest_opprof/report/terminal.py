@@ -12,6 +12,7 @@ from pytest_opprof.judge.result import WORST_FIRST, Result
 _MOST_QUIET_ROWS = 20
 _HEADER = ("verdict", "time", "baseline", "change", "FLOP/s", "peak", "test")
 _WORK_HEADER = ("verdict", "FLOPs", "allocated", "peak", "test")
+CORRECTED_NOTE = "* at equal machine speed; the times beside it are as measured"
 
 
 class Line(NamedTuple):
@@ -52,6 +53,8 @@ def table(results: Sequence[Result], *, verbose: bool) -> Iterator[Line]:
                 yield Line(f"    {remark}")
     if hidden:
         yield Line(f"... and {len(hidden)} more (-v lists them)")
+    if any(result.corrected for result in shown):
+        yield Line(CORRECTED_NOTE)
 
 
 def counts(results: Sequence[Result]) -> str:
@@ -83,7 +86,7 @@ def describe_change(result: Result) -> str | None:
     if result.change is None or result.change_interval is None:
         return None
     low, high = map(format_change, result.change_interval)
-    return f"{format_change(result.change)} ({low} to {high})"
+    return f"{format_change(result.change)}{'*' * result.corrected} ({low} to {high})"
 
 
 def _timed_cells(result: Result) -> tuple[str, ...]:
