@@ -6,16 +6,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest_opprof.analysis.flops import register_flops
-    from pytest_opprof.runner.fixture import Opprof
-    from pytest_opprof.runner.measurement import Measurement
+    from pytest_opprof.analysis.work.flops import register_flops
+    from pytest_opprof.runner.api.fixture import Opprof
+    from pytest_opprof.runner.api.measurement import Measurement
 
 __all__ = ["Measurement", "Opprof", "register_flops"]
 
 _HOMES = {
-    "Measurement": "runner.measurement",
-    "Opprof": "runner.fixture",
-    "register_flops": "analysis.flops",
+    "Measurement": "runner.api.measurement",
+    "Opprof": "runner.api.fixture",
+    "register_flops": "analysis.work.flops",
 }
 
 

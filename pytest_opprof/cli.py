@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_opprof.analysis.summary import summarise
+from pytest_opprof.analysis.lanes.summary import summarise
 from pytest_opprof.report import summary, trends
 from pytest_opprof.report.privacy import without_host
 from pytest_opprof.trace.model import Trace

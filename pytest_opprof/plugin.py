@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_opprof.runner.fixture import METERS, Opprof
-from pytest_opprof.runner.marker import is_perf_test, options_for
-from pytest_opprof.runner.settings import add_options, read_settings
+from pytest_opprof.runner.api.fixture import METERS, Opprof
+from pytest_opprof.runner.config.marker import is_perf_test, options_for
+from pytest_opprof.runner.config.settings import add_options, read_settings
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

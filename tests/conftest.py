@@ -9,7 +9,7 @@ from hypothesis import settings
 from project import Project
 from trace_samples import save
 
-from pytest_opprof.analysis.summary import summarise
+from pytest_opprof.analysis.lanes.summary import summarise
 from pytest_opprof.report.summary import to_json
 from pytest_opprof.trace.readers import read_trace
 

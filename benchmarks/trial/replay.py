@@ -15,12 +15,12 @@ from msgspec.structs import replace
 from parts import LEVELS
 from tables import false_alarms, no_verdict, share
 
-from pytest_opprof.analysis.record import Record
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Result
 from pytest_opprof.judge.verdict import decide
+from pytest_opprof.model.record import Record
+from pytest_opprof.model.timing import Timing
 from pytest_opprof.store.format import decode
-from pytest_opprof.trace.timing import Timing
 
 
 def record(folder: Path, names: list[str], runs: int, busy: int) -> None:

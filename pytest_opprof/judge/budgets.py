@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from pytest_opprof.analysis.units import format_metric, format_us
 from pytest_opprof.judge.evidence import BUDGETS, Evidence, Finding, Rules
 from pytest_opprof.judge.scores import median_us, ratio_score, real_score
 from pytest_opprof.judge.statistics import Estimate, Noise, Score, mean_of
-from pytest_opprof.judge.timegate import PAIR_NOISE, confirmation, tail
-from pytest_opprof.judge.workgate import WORDS
+from pytest_opprof.judge.time_gate import PAIR_NOISE, confirmation, tail
+from pytest_opprof.judge.work_gate import WORDS
+from pytest_opprof.model.units import format_metric, format_us
 
 _REAL_NOISE = Noise(prior=0.08, weight=4, shared=0.0)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from statistics import fmean, median
 
-from pytest_opprof.analysis.units import format_us
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.scores import ASSUMED_SPREAD, FEWEST_STEPS
-from pytest_opprof.judge.workgate import WORDS, show_count
-from pytest_opprof.trace.timing import steps_us
+from pytest_opprof.judge.work_gate import WORDS, show_count
+from pytest_opprof.model.timing import steps_us
+from pytest_opprof.model.units import format_us
 
 _UNEVEN = 1.5  # mean over median
 

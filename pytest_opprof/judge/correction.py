@@ -13,7 +13,7 @@ from pytest_opprof.judge.floor import floor_difference, gap
 from pytest_opprof.judge.scores import contention, log_spread, median_us, real_score
 from pytest_opprof.judge.sensitivity import Prior, Rounds, level
 from pytest_opprof.judge.statistics import Estimate, Noise, difference, pooled
-from pytest_opprof.trace.timing import CACHE_PROBES, Timing, parts_of, steps_us
+from pytest_opprof.model.timing import CACHE_PROBES, Timing, parts_of, steps_us
 
 # How far a step may be from following the core's probes one for one, and each of them alike.
 _SPREAD_OF_SUM = 0.3

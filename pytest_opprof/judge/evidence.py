@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from pytest_opprof.analysis.record import Record
 from pytest_opprof.judge.result import Verdict
-from pytest_opprof.trace.timing import Timing
+from pytest_opprof.model.record import Record
+from pytest_opprof.model.timing import Timing
 
 BUDGETS = {
     "budget_us": "time_us",

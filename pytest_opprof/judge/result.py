@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from pytest_opprof.analysis.culprits import Culprit
-from pytest_opprof.analysis.work import Work
+from pytest_opprof.analysis.causes.culprits import Culprit
+from pytest_opprof.model.work import Work
 
 Verdict = Literal[
     "over_budget", "regressed", "unmeasured", "inconclusive", "new", "improved", "unchanged"

@@ -8,7 +8,7 @@ from statistics import fmean, median
 import numpy as np
 
 from pytest_opprof.judge.statistics import Score, median_score, quantiles
-from pytest_opprof.trace.timing import Timing, parts_of, steps_us
+from pytest_opprof.model.timing import Timing, parts_of, steps_us
 
 # Fewer steps than this, as in many a trace file, show nothing of their own spread.
 FEWEST_STEPS = 3

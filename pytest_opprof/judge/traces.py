@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from pytest_opprof.analysis.counting import IncompleteProfile
-from pytest_opprof.analysis.imported import count_trace
-from pytest_opprof.analysis.record import Conditions, Environment, Record
-from pytest_opprof.analysis.steps import WHOLE_TRACE
-from pytest_opprof.analysis.work import Work
+from pytest_opprof.analysis.work.counting import IncompleteProfile
+from pytest_opprof.analysis.work.imported import count_trace
+from pytest_opprof.analysis.work.steps import WHOLE_TRACE
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Result
 from pytest_opprof.judge.verdict import decide
+from pytest_opprof.model.record import Conditions, Environment, Record
+from pytest_opprof.model.work import Work
 from pytest_opprof.trace.model import Trace
 
 

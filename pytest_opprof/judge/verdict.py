@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pytest_opprof.analysis.causes import diagnose
-from pytest_opprof.analysis.units import format_us
+from pytest_opprof.analysis.causes.diagnosis import diagnose
 from pytest_opprof.judge.budgets import check_budgets, describe_speedup, estimate_speedup
 from pytest_opprof.judge.caveats import find_caveats
 from pytest_opprof.judge.correction import disagreement
 from pytest_opprof.judge.evidence import Evidence, Finding, Rules
 from pytest_opprof.judge.result import WORST_FIRST, Result
 from pytest_opprof.judge.scores import may_read_too_low, median_us
-from pytest_opprof.judge.timegate import BUSY_MACHINE, Comparison, compare_time
-from pytest_opprof.judge.workgate import TRADED_FOR_TIME, compare_work, describe_work, same_work
-from pytest_opprof.trace.timing import steps_us
+from pytest_opprof.judge.time_gate import BUSY_MACHINE, Comparison, compare_time
+from pytest_opprof.judge.work_gate import TRADED_FOR_TIME, compare_work, describe_work, same_work
+from pytest_opprof.model.timing import steps_us
+from pytest_opprof.model.units import format_us
 
 _MOST_CULPRITS = 10
 _MOST_TELLING: tuple[str | None, ...] = (

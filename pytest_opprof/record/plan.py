@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pytest_opprof.model.timing import Timing
 from pytest_opprof.trace.model import Trace
 from pytest_opprof.trace.sites import Marked, PythonTime
-from pytest_opprof.trace.timing import Timing
 
 
 class Unmeasurable(Exception):

@@ -11,23 +11,23 @@ from typing import Protocol
 import torch
 
 from pytest_opprof.record import dynamo, explain
-from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices import find_device
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.explain.code import UserCode
-from pytest_opprof.record.leaks import leak_check_plan
-from pytest_opprof.record.lulls import Lulls
-from pytest_opprof.record.pacing import MIN_ROUNDS, Pace, Pacer, drift
 from pytest_opprof.record.plan import Plan, Recording, Unmeasurable
-from pytest_opprof.record.probes import memory_bytes_per_us
-from pytest_opprof.record.profiler import RIVAL_PROFILER, Profiler
-from pytest_opprof.record.ranges import emit_ranges
-from pytest_opprof.record.rivals import Rivals
+from pytest_opprof.record.profiler.guard import Rivals
+from pytest_opprof.record.profiler.leaks import leak_check_plan
+from pytest_opprof.record.profiler.ranges import emit_ranges
+from pytest_opprof.record.profiler.scheduled import RIVAL_PROFILER, Profiler
 from pytest_opprof.record.steady import manual_gc, steady_allocator, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
-from pytest_opprof.record.throttling import ClockWatch
-from pytest_opprof.record.timer import Timer, to_timing
-from pytest_opprof.record.tracers import TIMING_BEGINS, find_tracer
+from pytest_opprof.record.timing.clock import Clock
+from pytest_opprof.record.timing.lulls import Lulls
+from pytest_opprof.record.timing.pacing import MIN_ROUNDS, Pace, Pacer, drift
+from pytest_opprof.record.timing.probes import memory_bytes_per_us
+from pytest_opprof.record.timing.throttling import ClockWatch
+from pytest_opprof.record.timing.timer import Timer, to_timing
+from pytest_opprof.record.timing.tracers import TIMING_BEGINS, find_tracer
 from pytest_opprof.trace.launches import count_lost_in_steps
 from pytest_opprof.trace.model import Trace
 

@@ -12,11 +12,11 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from pytest_opprof.analysis import units
-from pytest_opprof.analysis.bubbles import total_by_cause_ns
-from pytest_opprof.analysis.culprits import pair_rows
-from pytest_opprof.analysis.work import COUNTS
+from pytest_opprof.analysis.causes.culprits import pair_rows
+from pytest_opprof.analysis.lanes.bubbles import total_by_cause_ns
 from pytest_opprof.judge.result import WORST_FIRST, Result
+from pytest_opprof.model import units
+from pytest_opprof.model.work import COUNTS
 from pytest_opprof.report import plots
 from pytest_opprof.report.anchor import anchor
 from pytest_opprof.report.privacy import HomeHider

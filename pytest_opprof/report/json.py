@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from pytest_opprof.analysis.culprits import Culprit
-from pytest_opprof.analysis.work import COUNTS
+from pytest_opprof.analysis.causes.culprits import Culprit
 from pytest_opprof.judge.result import Result
+from pytest_opprof.model.work import COUNTS
 
 FORMAT = 1
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from pytest_opprof.analysis.units import format_us, printable
 from pytest_opprof.judge.result import Result
+from pytest_opprof.model.units import format_us, printable
 from pytest_opprof.report import terminal
 from pytest_opprof.report.message import explanation
 from pytest_opprof.report.privacy import HomeHider

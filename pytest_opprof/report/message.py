@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import shlex
 
-from pytest_opprof.analysis.culprits import ROW_FIELDS, Culprit
-from pytest_opprof.analysis.units import (
+from pytest_opprof.analysis.causes.culprits import ROW_FIELDS, Culprit
+from pytest_opprof.judge.result import Result
+from pytest_opprof.model.units import (
     format_bytes,
     format_flops,
     format_metric,
@@ -13,8 +14,7 @@ from pytest_opprof.analysis.units import (
     plural,
     printable,
 )
-from pytest_opprof.analysis.work import Row, Work
-from pytest_opprof.judge.result import Result
+from pytest_opprof.model.work import Row, Work
 from pytest_opprof.report.anchor import anchor
 
 _SHOWN_CULPRITS = 3

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from pytest_opprof.analysis.tree import nest
-from pytest_opprof.analysis.units import printable
+from pytest_opprof.analysis.work.tree import nest
+from pytest_opprof.model.units import printable
 from pytest_opprof.trace.model import Kind, Trace
 
 

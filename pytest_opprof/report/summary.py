@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from pytest_opprof.analysis.bubbles import total_by_cause_ns
 from pytest_opprof.analysis.intervals import length_ns, span_ns, union
-from pytest_opprof.analysis.summary import Summary
-from pytest_opprof.analysis.swimlanes import LaneUse
-from pytest_opprof.analysis.units import format_flops, format_us, plural, printable
+from pytest_opprof.analysis.lanes.bubbles import total_by_cause_ns
+from pytest_opprof.analysis.lanes.summary import Summary
+from pytest_opprof.analysis.lanes.swimlanes import LaneUse
+from pytest_opprof.model.units import format_flops, format_us, plural, printable
 
 _MOST_ROWS = 12
 _LANE_TITLES = (

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_opprof.analysis.units import format_bytes, format_change, format_flops, format_us
 from pytest_opprof.judge.result import WORST_FIRST, Result
+from pytest_opprof.model.units import format_bytes, format_change, format_flops, format_us
 
 _MOST_QUIET_ROWS = 20
 _HEADER = ("verdict", "time", "baseline", "change", "FLOP/s", "peak", "test")

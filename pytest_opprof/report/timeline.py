@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from pytest_opprof.analysis.findings import Finding, find_findings
-from pytest_opprof.analysis.steps import split_steps
-from pytest_opprof.analysis.swimlanes import Swimlanes, analyse
+from pytest_opprof.analysis.lanes.findings import Finding, find_findings
+from pytest_opprof.analysis.lanes.swimlanes import Swimlanes, analyse
+from pytest_opprof.analysis.work.steps import split_steps
 from pytest_opprof.report.columns import to_columns
 from pytest_opprof.report.privacy import HomeHider
 from pytest_opprof.report.trim import first_steps, longest_events, merged_allocations, step_finder

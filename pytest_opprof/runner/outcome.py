@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from pytest_opprof.analysis.record import Record
 from pytest_opprof.judge.result import Result
+from pytest_opprof.model.record import Record
 
 #: The report's attribute. It holds msgpack bytes, since xdist carries only built-in types.
 ATTRIBUTE = "opprof_outcome"

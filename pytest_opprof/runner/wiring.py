@@ -7,12 +7,12 @@ import os
 
 import pytest
 
-from pytest_opprof.runner.controller import Controller
-from pytest_opprof.runner.gate import Gate
-from pytest_opprof.runner.paired.launch import check_other_side
-from pytest_opprof.runner.prune import Census, Pruner
-from pytest_opprof.runner.settings import Settings, show_path
-from pytest_opprof.runner.workers import BaselineServer, load_from_controller
+from pytest_opprof.runner.config.settings import Settings, show_path
+from pytest_opprof.runner.controller.baseline_server import BaselineServer, load_from_controller
+from pytest_opprof.runner.controller.plugin import Controller
+from pytest_opprof.runner.controller.prune import Census, Pruner
+from pytest_opprof.runner.reference.launch import check_other_side
+from pytest_opprof.runner.worker.plugin import Gate
 from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Store
 from pytest_opprof.store.machine import describe_environment, machine_key
 

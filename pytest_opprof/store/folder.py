@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from pytest_opprof.analysis.record import Record
+from pytest_opprof.model.record import Record
 from pytest_opprof.store.format import CorruptBaseline, NewerBaseline, decode, encode
 from pytest_opprof.store.names import baseline_path
 

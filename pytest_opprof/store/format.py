@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from pytest_opprof.analysis.record import Record
+from pytest_opprof.model.record import Record
 
 FORMAT = 1
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pytest_opprof.analysis.record import Environment
+from pytest_opprof.model.record import Environment
 
 
 def describe_environment(device_model: str, torch_version: str) -> Environment:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from pytest_opprof.analysis.record import Record
+from pytest_opprof.model.record import Record
 from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Stored
 
 _WAYS_OUT = "record one with --opprof-update"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from pytest_opprof.record.events import read_profile, with_exportable_stacks
+from pytest_opprof.record.profiler.events import read_profile, with_exportable_stacks
 from pytest_opprof.trace.model import Trace
 
 _FLUSH_BYTES = 256 << 20  # larger than any last-level cache that one core or one GPU can fill

@@ -7,7 +7,7 @@ from pytest_opprof.record.explain.functions import profile_functions
 from pytest_opprof.record.explain.lines import profile_lines
 from pytest_opprof.record.explain.sites import find_sites
 from pytest_opprof.record.plan import Plan, Recording
-from pytest_opprof.record.rivals import Rivals
+from pytest_opprof.record.profiler.guard import Rivals
 from pytest_opprof.record.steady import manual_gc, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 

@@ -9,9 +9,9 @@ from statistics import median
 from types import CodeType
 from typing import Any
 
-from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.explain.code import Owner, UserCode
 from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.timing.clock import Clock
 from pytest_opprof.trace.sites import PythonTime
 
 __tracebackhide__ = True

@@ -18,11 +18,11 @@ import torch
 from torch.profiler import record_function
 
 from pytest_opprof.record import dynamo
-from pytest_opprof.record.events import read_profile
 from pytest_opprof.record.explain.code import Owner, UserCode
 from pytest_opprof.record.private import TorchDispatchMode, visible_custom_ops
-from pytest_opprof.record.quiet import quiet_profiler_logs
-from pytest_opprof.record.rivals import Rivals
+from pytest_opprof.record.profiler.events import read_profile
+from pytest_opprof.record.profiler.guard import Rivals
+from pytest_opprof.record.profiler.quiet import quiet_profiler_logs
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.trace import labels
 from pytest_opprof.trace.sites import Marked, Place, Site

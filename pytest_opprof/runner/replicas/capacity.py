@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_opprof.judge.evidence import DEFAULT_RUNS
-from pytest_opprof.runner.take import Take
+from pytest_opprof.runner.worker.measured import Take
 
 # A CPU's processes differ enough that five miss many a slowdown of a quarter.
 _AMPLE_RUNS = 9

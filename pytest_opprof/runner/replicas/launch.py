@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import pytest
 
+from pytest_opprof.runner.config.settings import Settings
 from pytest_opprof.runner.replicas.process import Launch
 from pytest_opprof.runner.replicas.protocol import Start
-from pytest_opprof.runner.settings import Settings
 
 # glibc's small-block caches keep a freed tensor from merging with its padding, so some processes
 # cycle through twice as much memory as others. This can be set only as a process starts, so it

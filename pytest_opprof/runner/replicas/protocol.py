@@ -7,8 +7,8 @@ from typing import IO, Any
 import msgspec
 from msgspec import Struct
 
-from pytest_opprof.runner.paired.redirect import Roots
-from pytest_opprof.runner.take import Take
+from pytest_opprof.runner.reference.redirect import Roots
+from pytest_opprof.runner.worker.measured import Take
 
 # Marks our lines, since an interpreter may print others while it starts.
 _MARK = b"opprof:"

@@ -12,16 +12,16 @@ from typing import IO, TYPE_CHECKING, Any
 import pytest
 from _pytest.runner import runtestprotocol
 
-from pytest_opprof.runner.body import measured_body
-from pytest_opprof.runner.fixture import METERS
+from pytest_opprof.runner.api.body import measured_body
+from pytest_opprof.runner.api.fixture import METERS
 from pytest_opprof.runner.ids import stable_id
-from pytest_opprof.runner.paired.redirect import Redirect
+from pytest_opprof.runner.reference.redirect import Redirect
 from pytest_opprof.runner.replicas import protocol
 from pytest_opprof.runner.replicas.protocol import Done, Ready, Request, Run, Start, Waiting
 from pytest_opprof.runner.replicas.startup import HeldCollections
 
 if TYPE_CHECKING:
-    from pytest_opprof.runner.meter import Meter
+    from pytest_opprof.runner.worker.measurer import Meter
 
 # The parent's arguments are reused, less whatever would write a file, ask a question, start
 # workers or drop a test.
@@ -107,8 +107,8 @@ class _Session:
         # Only now, as in the parent: the project's own set-up may decide which torch is imported.
         from pytest_opprof.record.devices import release_memory
         from pytest_opprof.record.dynamo import preload
-        from pytest_opprof.record.rivals import Rivals
-        from pytest_opprof.runner.replicas.meter import ReplicaMeter, UnderParent
+        from pytest_opprof.record.profiler.guard import Rivals
+        from pytest_opprof.runner.replicas.measurer import ReplicaMeter, UnderParent
 
         if self._start.preload:
             preload()

@@ -1,0 +1,1 @@
+"""How a whole trace used a device's lanes."""

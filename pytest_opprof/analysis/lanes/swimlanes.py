@@ -1,0 +1,115 @@
+"""How well a device's lanes were used: utilisation, bubbles and overlap."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+
+from msgspec import Struct
+
+from pytest_opprof.analysis.intervals import length_ns, span_ns, union
+from pytest_opprof.analysis.lanes.bubbles import Bubble, find_bubbles
+from pytest_opprof.trace.model import DEVICE_WORK, Event, Kind, Lane, Trace
+
+
+class LaneUse(Struct):
+    lane: Lane
+    work: list[Event]
+    busy_ns: int
+    utilisation: float  # of the time from the device's first work to its last
+    bubbles: list[Bubble]
+
+
+class Overlap(Struct):
+    """Times as unions. Exposed is the part during which no kernel computed."""
+
+    compute_ns: int
+    copy_ns: int
+    communication_ns: int
+    exposed_copy_ns: int
+    exposed_communication_ns: int
+
+
+class Swimlanes(Struct):
+    lanes: list[LaneUse]
+    overlap: Overlap
+    # Each core's bubbles, or else each device's: a stream may rest while another works.
+    stalls: list[Bubble]
+    working_ns: int  # summed over those cores or devices
+    are_cores: bool
+
+
+def analyse(trace: Trace, work: Iterable[Event] | None = None) -> Swimlanes | None:
+    """Of `work`, or else of all the trace's device work. None if there is none."""
+    if work is None:
+        work = (e for e in trace.events if e.kind in DEVICE_WORK or e.kind is Kind.COLLECTIVE)
+    if not (work := list(work)):
+        return None
+    launches = {e.correlation: e for e in trace.events if e.kind is Kind.LAUNCH and e.correlation}
+    ends_ns = sorted(event.end_ns for event in work)
+    whole_ns = span_ns(work) or 1
+    by_lane, by_unit = defaultdict(list), defaultdict(list)
+    for event in work:
+        by_lane[event.lane].append(event)
+        unit = event.lane if trace.lanes_are_cores else trace.lanes[event.lane].process
+        if event.kind is not Kind.COLLECTIVE:
+            by_unit[unit].append(event)
+    # Collectives are listed apart from the device that they keep busy.
+    collectives = [event for event in work if event.kind is Kind.COLLECTIVE]
+    for own in by_unit.values():
+        own += collectives
+    lanes = []
+    for index, lane in enumerate(trace.lanes):
+        own = by_lane.get(index, [])
+        if own or (trace.lanes_are_cores and lane.on_device):
+            busy_ns = length_ns(union(own))
+            bubbles = list(find_bubbles(own, launches, ends_ns))
+            lanes.append(LaneUse(lane, own, busy_ns, busy_ns / whole_ns, bubbles))
+    lanes.sort(key=lambda use: _natural(use.lane.title))
+    return Swimlanes(
+        lanes,
+        _overlap(work),
+        [one for own in by_unit.values() for one in find_bubbles(own, launches, ends_ns)],
+        sum(length_ns(union(own)) for own in by_unit.values()),
+        trace.lanes_are_cores,
+    )
+
+
+def is_communication(event: Event) -> bool:
+    return event.kind is Kind.COLLECTIVE or _names_a_collective(event.name)
+
+
+def is_compute(event: Event) -> bool:
+    return event.kind is Kind.KERNEL and not is_communication(event)
+
+
+def exposed_ns(events: list[Event], compute: list[Event]) -> int:
+    """How long `events` ran while nothing in `compute` did."""
+    if not events:
+        return 0
+    return length_ns(union([*events, *compute])) - length_ns(union(compute))
+
+
+@cache
+def _names_a_collective(name: str) -> bool:
+    return re.search(r"[nrx]ccl|oneccl", name, re.IGNORECASE) is not None
+
+
+def _overlap(work: list[Event]) -> Overlap:
+    compute = list(filter(is_compute, work))
+    communication = list(filter(is_communication, work))
+    copies = [event for event in work if event.kind in (Kind.COPY, Kind.FILL)]
+    return Overlap(
+        length_ns(union(compute)),
+        length_ns(union(copies)),
+        length_ns(union(communication)),
+        exposed_ns(copies, compute),
+        exposed_ns(communication, compute),
+    )
+
+
+def _natural(text: str) -> list[tuple[int, str]]:
+    """Sorts core 2 before core 10."""
+    return [(len(part) if part.isdecimal() else 0, part) for part in re.split(r"(\d+)", text)]

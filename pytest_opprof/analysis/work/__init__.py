@@ -1,0 +1,1 @@
+"""Counts what one step does: operators, FLOPs, memory and syncs."""

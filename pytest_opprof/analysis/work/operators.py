@@ -1,0 +1,124 @@
+"""Tables of a step's operators, kernels and regions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from pytest_opprof.analysis.intervals import length_ns, union
+from pytest_opprof.analysis.work.calls import BACKWARD, is_bookkeeping, is_compiled, stable_name
+from pytest_opprof.analysis.work.flops import count_flops
+from pytest_opprof.analysis.work.memory import Ledger, live_at_peak, still_live
+from pytest_opprof.analysis.work.rows import group
+from pytest_opprof.analysis.work.steps import Step, sync_finder
+from pytest_opprof.analysis.work.tree import Node, nest
+from pytest_opprof.model.work import Row
+from pytest_opprof.trace import labels
+from pytest_opprof.trace.model import Event, Kind
+
+
+class Tables(Struct):
+    ops: list[Row]
+    kernels: list[Row]
+    regions: list[Row]
+    calls: int  # of operators, by the user's code
+    flops: int
+    uncounted: set[str]
+
+
+def tabulate(step: Step, *, on_device: bool) -> Tables:
+    roots = nest(step.host)
+    costs = _Costs(step, on_device)
+    calls = [row for root in roots for row in _user_calls(root, costs)]
+    flops = [count_flops(root) for root in roots]
+    regions = [
+        costs.row(node)
+        for root in roots
+        for node in root.walk()
+        if node.event.kind is Kind.REGION and not is_compiled(node.event)
+    ]
+    kernels = [Row(stable_name(event.name), 1, event.dur_ns / 1000) for event in step.device]
+    return Tables(
+        ops=group(calls),
+        kernels=group(kernels),
+        regions=group(regions),
+        calls=len(calls),
+        flops=sum(one.total for one in flops),
+        uncounted={name for one in flops for name in one.uncounted},
+    )
+
+
+def _user_calls(node: Node, costs: _Costs) -> Iterator[Row]:
+    """The outermost operators. Regions and compiled code are looked into, not counted whole."""
+    event = node.event
+    if is_bookkeeping(event):
+        return
+    if event.kind is Kind.OP and not is_compiled(event):
+        yield costs.row(node)
+        return
+    inner = [row for child in node.children for row in _user_calls(child, costs)]
+    yield from inner
+    if event.name.startswith((labels.COMPILED_REGION, BACKWARD)):
+        # What is left is the generated code's own.
+        whole = costs.row(node)
+        own: dict[str, Any] = {
+            field: max(0, getattr(whole, field) - sum(getattr(row, field) for row in inner))
+            for field in ("time_us", "allocated_bytes", "peak_bytes", "kept_bytes")
+        }
+        yield Row(whole.name, 1, **own)
+
+
+class _Costs:
+    def __init__(self, step: Step, on_device: bool) -> None:
+        self._on_device = on_device
+        self._is_sync = sync_finder(step)
+        self._started: dict[int, list[Event]] = defaultdict(list)
+        for event in step.device:
+            if event.correlation:
+                self._started[event.correlation].append(event)
+        self._allocated = Ledger(step.allocations)
+        self._at_peak = Ledger(live_at_peak(step.allocations))
+        self._kept = Ledger(still_live(step.allocations))
+
+    def row(self, node: Node) -> Row:
+        event, inner = node.event, [one.event for one in node.walk()]
+        time_ns = event.dur_ns
+        if self._on_device:
+            started = (e for one in inner for e in self._started.get(one.correlation, ()))
+            time_ns = length_ns(union(started))
+        shape, dtype = _first_tensor(node)
+        site = event.args or {}
+        return Row(
+            stable_name(event.name),
+            1,
+            time_ns / 1000,
+            flops=count_flops(node).total,
+            allocated_bytes=self._allocated.during(event),
+            peak_bytes=self._at_peak.during(event),
+            kept_bytes=self._kept.during(event),
+            syncs=sum(map(self._is_sync, inner)),
+            # torch numbers an operator only in grad mode.
+            grad=event.sequence >= 0 and not event.name.startswith(BACKWARD),
+            shape=shape,
+            dtype=dtype,
+            module=site.get("module", ""),
+            source=site.get("source", ""),
+            code=site.get("code", ""),
+        )
+
+
+def _first_tensor(node: Node) -> tuple[str, str]:
+    if node.event.name.startswith(BACKWARD) and node.children:
+        node = node.children[0]
+    if inputs := node.event.inputs:
+        # These take a bias first, whose shape says little.
+        skip = node.event.name in ("aten::addmm", "aten::baddbmm", "aten::addmv")
+        for shape, dtype in zip(inputs.shapes[skip:], inputs.dtypes[skip:], strict=False):
+            if dtype == "TensorList" and shape:
+                return str(shape[0]), ""
+            if dtype and not dtype.startswith(("Scalar", "TensorList", "GenericList")):
+                return str(shape), dtype.removeprefix("c10::").lower()
+    return "", ""

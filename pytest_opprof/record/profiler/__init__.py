@@ -1,0 +1,1 @@
+"""Runs steps under torch.profiler."""

@@ -1,0 +1,154 @@
+"""The profiled pass: the test's schedule, one trace per cycle."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.profiler import record_function
+
+from pytest_opprof.record.devices.base import Device
+from pytest_opprof.record.dynamo import mark_graph_breaks
+from pytest_opprof.record.plan import Plan, Unmeasurable
+from pytest_opprof.record.private import visible_custom_ops
+from pytest_opprof.record.profiler.guard import Rivals
+from pytest_opprof.record.profiler.quiet import quiet_profiler_logs
+from pytest_opprof.record.profiler.uncounted import Unseen
+from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.trace import labels
+from pytest_opprof.trace.model import Kind, Trace
+
+__tracebackhide__ = True
+
+RIVAL_PROFILER = (
+    "another profiler was running, and torch allows one at a time. Remove it, or pass its "
+    "options through perf(profiler={...})"
+)
+
+
+class Profiler:
+    def __init__(self, plan: Plan, device: Device, rivals: Rivals) -> None:
+        self._plan = plan
+        self._device = device
+        self._rivals = rivals
+        self._cycles: list[Trace] = []
+        self._running = ExitStack()
+        self._step_range = ExitStack()
+        self._stopped = False
+        self._error: Exception | None = None
+        self._profile: Any = None
+        self.unseen = Unseen()
+
+    def run(self, stepper: Stepper, between_steps: Callable[[], None]) -> Steps[list[Trace]]:
+        if self._rivals.running:
+            raise Unmeasurable(RIVAL_PROFILER)
+        python_profiler = sys.getprofile()
+        with quiet_profiler_logs(), visible_custom_ops():
+            try:
+                with self._our_call():
+                    profile = self._profile = self._running.enter_context(self._create())
+                self._rivals.give_way = self._stop
+                for _ in range(self._plan.scheduled_steps):
+                    stepper.prepare()
+                    between_steps()
+                    self._device.synchronize()
+                    self.unseen.step_begins()
+                    # torch's own step range would take in the setup and this loop.
+                    self._step_range.enter_context(record_function(labels.STEP))
+                    yield from stepper.run()
+                    self._step_range.close()
+                    self.unseen.step_ends()
+                    if self._stopped:
+                        raise Unmeasurable(RIVAL_PROFILER)
+                    self._device.synchronize()
+                    with self._our_call():
+                        profile.step()
+                    if self._error is not None:
+                        raise self._error
+            finally:
+                self._stop()
+                if sys.getprofile() is not python_profiler:  # with_stack removes it
+                    sys.setprofile(python_profiler)
+        if len(self._cycles) != self._plan.repeat:
+            raise Unmeasurable("the profiler gave no trace; run with -s to see its messages")
+        return self._cycles
+
+    def region(self, name: str) -> AbstractContextManager[object]:
+        # torch refuses lone surrogates and cuts a name at NUL.
+        return record_function(name.encode(errors="replace").decode().replace("\0", " "))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with record_function(labels.PAUSED):
+            yield
+
+    @contextmanager
+    def unprofiled(self) -> Iterator[None]:
+        """Drops operators only: switching a device's tracing off would lose kernel time."""
+        toggle = getattr(self._profile, "toggle_collection_dynamic", None)
+        if toggle is None or not self._rivals.collecting:
+            yield
+            return
+        cpu = [torch.profiler.ProfilerActivity.CPU]
+        with self._our_call():
+            toggle(False, cpu)
+        try:
+            yield
+        finally:
+            if not self._stopped:
+                with self._our_call():
+                    toggle(True, cpu)
+
+    def _create(self) -> AbstractContextManager[Any]:
+        options = {"record_shapes": True, "profile_memory": True, **self._plan.profiler}
+        return self._device.profile(self._plan.schedule, options, self._cycle_ready)
+
+    def _cycle_ready(self, profile: Any) -> None:
+        if self._stopped:  # cut short: its last step is unfinished
+            return
+        try:
+            trace = self._device.read(profile)
+            _name_steps(trace)
+            mark_graph_breaks(trace)
+            self._cycles.append(trace)
+            if handler := self._plan.profiler.get("on_trace_ready"):
+                handler(profile)
+        except Exception as error:  # torch_npu would swallow it
+            self._error = error
+
+    def _stop(self) -> None:
+        self._stopped = True
+        self._rivals.give_way = None
+        self._step_range.close()
+        with self._our_call():
+            self._running.close()
+
+    @contextmanager
+    def _our_call(self) -> Iterator[None]:
+        with self._rivals.ours(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+
+
+def _name_steps(trace: Trace) -> None:
+    """Gives each of our step ranges the name of torch's wider one, which it replaces."""
+    ours, theirs, events = [], [], []
+    for event in trace.events:
+        if event.name.startswith(labels.PROFILER_STEP):
+            if event.kind is Kind.STEP:
+                theirs.append(event)
+        elif event.name != labels.STEP:
+            events.append(event)
+        elif event.kind is Kind.REGION:
+            ours.append(event)
+    for step in ours:
+        for wider in theirs:
+            if wider.start_ns <= step.start_ns < wider.end_ns:
+                step.name, step.kind = wider.name, Kind.STEP
+                events.append(step)
+                break
+    trace.events, trace.steps_apart = events, True

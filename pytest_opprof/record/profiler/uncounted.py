@@ -1,0 +1,53 @@
+"""Watches for work that the profiler cannot see: that of other threads and other processes."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections.abc import Iterator
+
+import torch
+
+from pytest_opprof.record.timing.clock import Clock
+
+_BUSY_SHARE = 0.3
+
+
+class Unseen:
+    def __init__(self) -> None:
+        self._wall_ns = self._threads_ns = 0
+        self._finished_children_s = 0.0
+        self._workers = 0
+
+    def step_begins(self) -> None:
+        self._tally(-1)
+
+    def step_ends(self) -> None:
+        self._tally(+1)
+        self._workers = max(self._workers, len(multiprocessing.active_children()))
+
+    def notes(self, *, torch_has_threads: bool) -> Iterator[str]:
+        """torch's own threads work for operators that are counted, and cannot be told apart."""
+        share = self._threads_ns / max(self._wall_ns, 1)
+        if share > _BUSY_SHARE and not torch_has_threads:
+            yield (
+                f"other threads used {share:.0%} of a core during the steps, and their work is "
+                "not counted"
+            )
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if distributed and (ranks := torch.distributed.get_world_size()) > 1:
+            yield (
+                f"this is one of {ranks} ranks: the other processes' work is not counted, and "
+                "waiting for them is part of the time"
+            )
+        elif self._workers or self._finished_children_s > 1e-6:
+            yield (
+                "other processes, such as DataLoader workers, ran beside the steps; their work is "
+                "not counted"
+            )
+
+    def _tally(self, sign: int) -> None:
+        times = os.times()
+        self._finished_children_s += sign * (times.children_user + times.children_system)
+        self._wall_ns += sign * Clock.wall_ns()
+        self._threads_ns += sign * (Clock.process_ns() - Clock.thread_ns())

@@ -1,0 +1,1 @@
+"""Runs steps under the clock, without the profiler."""

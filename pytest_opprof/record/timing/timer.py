@@ -1,0 +1,165 @@
+"""Times one round of steps, without the profiler."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pytest_opprof.model.timing import Timing
+from pytest_opprof.record.devices.base import Device
+from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.timing.clock import Clock
+from pytest_opprof.record.timing.lulls import Lulls
+from pytest_opprof.record.timing.probes import Probes
+
+__tracebackhide__ = True
+
+_ROUND_US = 1000  # shorter than this, the clock and cold caches show in the reading
+_REWARM_BELOW_US = 5000  # a longer step does not notice what the probes did to the caches
+_ROUNDS_TO_LEAVE_ROOM_FOR = 20
+_ROUNDS_TO_SETTLE = 2
+_SINGLE_ROUNDS = 5
+_LARGEST_BATCH = 1000
+
+
+class Round(NamedTuple):
+    """Times are per step, except for the cost."""
+
+    wall_us: float
+    cpu_us: float
+    delay_us: float
+    probes_us: dict[str, float]
+    batch: int
+    cost_us: float  # of the whole round, with its set-up and without any wait for a lull
+    steps_done: int  # by its end, of any kind
+    probes_after_us: dict[str, float]  # empty unless it looked for a lull
+    place_in_lull: int
+
+    @property
+    def is_settled(self) -> bool:
+        """A short step reads up to a fifth slower until it has won the core's caches back."""
+        return self.wall_us >= _REWARM_BELOW_US or self.place_in_lull > _ROUNDS_TO_SETTLE
+
+    def probe_us(self, name: str) -> float:
+        before_us = self.probes_us[name]
+        return math.sqrt(before_us * self.probes_after_us.get(name, before_us))
+
+
+class Timer:
+    def __init__(
+        self,
+        stepper: Stepper,
+        device: Device,
+        clock: Clock,
+        *,
+        cold_cache: bool,
+        between_rounds: Callable[[], None],
+    ) -> None:
+        self.stepper = stepper
+        self.clock = clock
+        self.rounds: list[Round] = []
+        self._device = device
+        self._cold_cache = cold_cache
+        self._between_rounds = between_rounds
+        self._probes = Probes(clock.wall_ns)
+        self.batch = 1
+        self._wall_ns = self._cpu_ns = self._delay_ns = 0
+        self._started = (0, 0, 0)
+        self.running = False
+
+    @property
+    def is_short(self) -> bool:
+        return bool(self.rounds) and self.rounds[-1].wall_us < _REWARM_BELOW_US
+
+    def round(
+        self, *, adapt: bool = False, lulls: Lulls | None = None, wait: bool = False
+    ) -> Steps[None]:
+        """Adds a round. With `adapt`, also sizes the next one by it."""
+        stepper = self.stepper
+        self._between_rounds()
+        probes_us = lulls.before(self._probes, wait=wait) if lulls else self._probes.read_us()
+        probed_ns = self.clock.wall_ns()
+        together = stepper.back_to_back and not self._cold_cache
+        if together and self.is_short and stepper.limit == math.inf:
+            yield from stepper.step()
+        batch = int(min(self.batch, max(stepper.left, 1)))
+        self._wall_ns = self._cpu_ns = self._delay_ns = 0
+        began_ns = self.clock.wall_ns()
+        for count in [batch] if together else [1] * batch:
+            stepper.prepare()
+            if self._cold_cache:
+                self._device.flush_cache()
+            run = stepper.run(count)
+            self.start()
+            yield from run
+            self.stop()
+        per_step = 1000 * batch
+        self.rounds.append(
+            Round(
+                max(self._wall_ns, 1) / per_step,
+                min(self._cpu_ns, self._wall_ns) / per_step,
+                self._delay_ns / per_step,
+                probes_us,
+                batch,
+                (self.clock.wall_ns() - probed_ns) / 1000,
+                stepper.done,
+                lulls.after(self._probes) if lulls else {},
+                lulls.rounds if lulls else 0,
+            )
+        )
+        # The first rounds stay single steps, in case the items are few.
+        if adapt and len(self.rounds) >= _SINGLE_ROUNDS:
+            # By all that a step costs, so that a slow setup is not repeated a hundred times.
+            cost_us = max(self.clock.wall_ns() - began_ns - self._delay_ns, 1) / per_step
+            room = stepper.left / _ROUNDS_TO_LEAVE_ROOM_FOR
+            self.batch = max(1, round(min(_ROUND_US / cost_us, 8 * batch, _LARGEST_BATCH, room)))
+
+    def paused(self) -> _Pause:
+        return _Pause(self)
+
+    def start(self) -> None:
+        clock = self.clock
+        self._device.synchronize()
+        self.running = True
+        # The wall clock is read innermost, so that it does not time the other readings.
+        self._started = (clock.delay_ns(), clock.thread_ns(), clock.wall_ns())
+
+    def stop(self) -> None:
+        clock = self.clock
+        self._device.synchronize()
+        wall_ns = clock.wall_ns() - self._started[2]
+        cpu_ns = clock.thread_ns() - self._started[1]
+        delay_ns = clock.delay_ns() - self._started[0]
+        self.running = False
+        self._wall_ns += wall_ns
+        self._cpu_ns += cpu_ns
+        # A wait just outside the wall readings is not part of them.
+        self._delay_ns += max(0, min(delay_ns, wall_ns - cpu_ns))
+
+
+class _Pause:
+    def __init__(self, timer: Timer) -> None:
+        self._timer = timer
+
+    def __enter__(self) -> None:
+        self._timer.stop()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._timer.start()
+
+
+def to_timing(rounds: Sequence[Round]) -> Timing:
+    def digits(value: float) -> float:
+        return float(f"{value:.5g}")
+
+    return Timing(
+        wall_us=[digits(one.wall_us) for one in rounds],
+        cpu_us=[digits(one.cpu_us) for one in rounds],
+        delay_us=[digits(one.delay_us) for one in rounds],
+        probes_us={
+            name: [float(f"{one.probe_us(name):.3g}") for one in rounds]
+            for name in rounds[0].probes_us
+        },
+        batch=rounds[-1].batch,
+    )

@@ -1,0 +1,1 @@
+"""What a test uses: the fixture and its measurements."""

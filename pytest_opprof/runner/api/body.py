@@ -1,0 +1,48 @@
+"""Makes the whole test function the step, for a test with the marker and no fixture."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_opprof.runner.api.fixture import Opprof
+from pytest_opprof.runner.config.marker import is_perf_test, uses_fixture
+
+if TYPE_CHECKING:
+    from pytest_opprof.runner.worker.measurer import Meter
+
+__tracebackhide__ = True
+
+
+@contextmanager
+def measured_body(item: pytest.Item, meters: Callable[[pytest.Item], Meter]) -> Iterator[None]:
+    if not isinstance(item, pytest.Function) or uses_fixture(item) or not is_perf_test(item):
+        yield
+        return
+    body = item.obj
+    opprof = Opprof(item, meters(item))
+
+    @functools.wraps(body)
+    def repeated(*args: Any, **kwargs: Any) -> Any:
+        return opprof(body, *args, **kwargs)
+
+    @functools.wraps(body)
+    async def awaited(*args: Any, **kwargs: Any) -> None:
+        for _ in opprof.steps():
+            await body(*args, **kwargs)
+
+    item.obj = awaited if inspect.iscoroutinefunction(body) else repeated
+    try:
+        yield
+    finally:
+        item.obj = body
+
+
+def body_failed(item: pytest.Item) -> bool:
+    """Whether a TestCase method failed or skipped. pytest stores that instead of raising it."""
+    return bool(getattr(item, "_excinfo", None))

@@ -1,0 +1,1 @@
+"""Flags, configuration keys and the marker."""

@@ -1,0 +1,159 @@
+"""Flags and configuration keys."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_opprof.runner.config.arguments import ARGUMENTS, InvalidArgument, check_arguments
+
+_SWITCHES = {
+    "update": "measure and store baselines; implies --opprof",
+    "work_only": "count work and skip timing; these baselines hold on any machine",
+    "only": "keep only the tests with the perf marker or the opprof fixture",
+    "strict": "fail on new, inconclusive and unmeasured too",
+    "prune": "delete baselines whose test is gone",
+}
+_VALUES = {
+    "against": ("REF_OR_DIR", "paired run against another commit or checkout; implies --opprof"),
+    "against_python": ("PATH", "the other side's interpreter; implies --opprof"),
+    "runs": ("N", "processes per baseline, and the most for one verdict (default: 5 or 9)"),
+    "baselines": ("DIR", "where baselines are kept (default: baselines)"),
+    "machine": ("NAME", "the baseline folder's name, instead of one derived from the hardware"),
+    "report": ("PATH", "the HTML report (default: reports/opprof.html)"),
+    "json": ("PATH", "write results as JSON"),
+    "markdown": ("PATH", "write results as Markdown, for a pull request or a job summary"),
+    "export": ("DIR", "write Chrome traces as files"),
+    "replica_timeout": ("SECONDS", "how long to wait for another process (default: by the test)"),
+}
+_NUMBERS: dict[str, Any] = {"runs": int, "replica_timeout": float}
+_DEFAULT_KEYS = [name for name, a in ARGUMENTS.items() if a.ini_type and name != "runs"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    enabled: bool
+    update: bool
+    work_only: bool
+    only: bool
+    strict: bool
+    prune: bool
+    against: str | None
+    against_python: str | None
+    runs: int | None
+    baselines: Path
+    machine: str | None
+    report: Path
+    json: Path | None
+    markdown: Path | None
+    export: Path | None
+    replica_timeout_s: float | None
+    defaults: dict[str, Any]  # for the marker's arguments
+    update_flags: list[str]  # what an update must repeat to reach the same baselines
+
+    @property
+    def paired(self) -> bool:
+        return self.against is not None or self.against_python is not None
+
+
+def _flag(name: str) -> str:
+    return "--opprof-" + name.replace("_", "-")
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("opprof", "performance regression tests for PyTorch")
+    measure = "measure, compare with the baselines and write the report"
+    group.addoption("--opprof", action="store_true", dest="opprof_enabled", help=measure)
+    parser.addini("opprof_enabled", measure, type="bool", default=None)
+    for name, help in _SWITCHES.items():
+        group.addoption(_flag(name), action="store_true", help=help)
+        parser.addini(f"opprof_{name}", help, type="bool", default=None)
+    for name, (metavar, help) in _VALUES.items():
+        convert = _NUMBERS.get(name, str)
+        group.addoption(_flag(name), metavar=metavar, type=convert, help=help)
+        ini_type = "string" if convert is str else convert.__name__
+        parser.addini(f"opprof_{name}", help, type=ini_type, default=None)  # type: ignore[arg-type]
+    for name in _DEFAULT_KEYS:
+        argument = ARGUMENTS[name]
+        help = f"default for the perf marker: {argument.help}"
+        parser.addini(f"opprof_{name}", help, type=argument.ini_type, default=None)
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    def value(name: str) -> Any:
+        given = config.getoption(f"opprof_{name}")
+        found = _ini(config, name) if given is None or given is False else given
+        if found == "" and given is not None:
+            raise pytest.UsageError(f"{_flag(name)} needs a value")
+        return None if found == "" else found
+
+    def path(name: str) -> Path | None:
+        if (text := value(name)) is None:
+            return None
+        from_flag = config.getoption(f"opprof_{name}") is not None
+        base = config.invocation_params.dir if from_flag else config.rootpath
+        return Path(os.path.abspath(base / os.path.expanduser(text)))
+
+    for name in _NUMBERS:
+        if (number := value(name)) is not None and not number > 0:
+            raise pytest.UsageError(f"{_flag(name)} (opprof_{name}) must be above 0, not {number}")
+    machine = value("machine")
+    if machine is not None and (machine.startswith(".") or any(c in machine for c in "/\\:\0")):
+        raise pytest.UsageError(
+            f"--opprof-machine (opprof_machine) must be a folder's name, not the path {machine!r}"
+        )
+    given = {name: config.getoption(f"opprof_{name}") for name in ("baselines", "machine")}
+    work_only_flag = config.getoption("opprof_work_only")
+    paired = value("against") is not None or value("against_python") is not None
+    if paired and value("update"):
+        raise pytest.UsageError(
+            "a paired run ignores stored baselines; drop --opprof-update or --opprof-against"
+        )
+    return Settings(
+        enabled=bool(value("enabled") or value("update") or work_only_flag or paired),
+        against=value("against"),
+        against_python=value("against_python"),
+        update=bool(value("update")),
+        work_only=bool(value("work_only")),
+        only=bool(value("only")),
+        strict=bool(value("strict")),
+        prune=bool(value("prune")),
+        runs=value("runs"),
+        baselines=path("baselines") or config.rootpath / "baselines",
+        machine=machine,
+        report=path("report") or config.rootpath / "reports" / "opprof.html",
+        json=path("json"),
+        markdown=path("markdown"),
+        export=path("export"),
+        replica_timeout_s=value("replica_timeout"),
+        defaults=_marker_defaults(config),
+        update_flags=[_flag("work_only")] * work_only_flag
+        + [f"{_flag(name)}={text}" for name, text in given.items() if text is not None],
+    )
+
+
+def show_path(config: pytest.Config, path: Path) -> str:
+    here = config.invocation_params.dir
+    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
+
+
+def _ini(config: pytest.Config, name: str) -> Any:
+    try:
+        return config.getini(f"opprof_{name}")
+    except (TypeError, ValueError, pytest.UsageError) as error:
+        raise pytest.UsageError(f"opprof_{name} in {config.inipath}: {error}") from None
+
+
+def _marker_defaults(config: pytest.Config) -> dict[str, Any]:
+    defaults = {name: found for name in _DEFAULT_KEYS if (found := _ini(config, name)) is not None}
+    if defaults.get("threads") == 0:  # configuration files have no None
+        defaults["threads"] = None
+    try:
+        check_arguments(defaults)
+    except InvalidArgument as error:
+        raise pytest.UsageError(f"in {config.inipath}, among the opprof_ keys: {error}") from None
+    return defaults

@@ -1,0 +1,1 @@
+"""The process that gathers results and writes every file."""

@@ -1,0 +1,154 @@
+"""The plugin that gathers outcomes and writes every file. Under xdist it runs in the controller."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from pytest_opprof.judge.result import Result
+from pytest_opprof.report import terminal
+from pytest_opprof.report.github import annotation
+from pytest_opprof.runner.config.settings import Settings, show_path
+from pytest_opprof.runner.controller.outputs import check_destinations, writers
+from pytest_opprof.runner.controller.prune import selection
+from pytest_opprof.runner.controller.spool import Spool
+from pytest_opprof.runner.outcome import ATTRIBUTE, Outcome
+from pytest_opprof.store.folder import Store, Stored
+from pytest_opprof.store.matching import merge
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, settings: Settings, store: Store) -> None:
+        self.machines: set[str] = set()
+        self.devices: set[str] = set()
+        self._config = config
+        self._settings = settings
+        self._store = store
+        self._results: dict[str, list[Result]] = {}
+        self._torch_versions: set[str] = set()
+        self._passed: dict[str, bool] = {}
+        self._failed: set[str] = set()
+        self._errors: list[str] = []
+        self._wrote_report = False
+        self._spool = Spool()
+        self._lines: dict[str, int | None] = {}  # where each failed test starts
+        check_destinations(settings)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        nodeid = report.nodeid
+        if report.when == "setup":  # a rerun starts afresh
+            self._failed.discard(nodeid)
+        if report.failed:
+            self._failed.add(nodeid)
+        if report.when == "call":  # the test's own comes after its subtests'
+            self._passed[nodeid] = report.passed
+        if report.when == "teardown":
+            passed = self._passed.pop(nodeid, False) and nodeid not in self._failed
+            # Removed, because the terminal reporter keeps every report until the end.
+            if data := report.__dict__.pop(ATTRIBUTE, None):
+                outcome, line = msgspec.msgpack.decode(data, type=Outcome), report.location[1]
+                if nodeid in self._failed:
+                    self._lines[outcome.test] = None if line is None else line + 1
+                else:
+                    self._lines.pop(outcome.test, None)
+                self._accept(outcome, passed=passed)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._config.option.collectonly:
+            return
+        settings = self._settings
+        for path, write in writers(settings, self._all_results(), self._spool, self._facts()):
+            with self._writing(path):
+                write(path)
+                self._wrote_report |= path == settings.report
+        if self._errors and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._config.option.collectonly:
+            return
+        write, results = terminalreporter.write_line, self._all_results()
+        terminalreporter.section("opprof")
+        if results:
+            for line in terminal.table(results, verbose=self._config.get_verbosity() > 0):
+                write(line.text, **({line.colour: True} if line.colour else {}))
+            write(terminal.counts(results), bold=True)
+        if not results:
+            write("NOTHING WAS MEASURED: no perf test ran to its end", yellow=True, bold=True)
+        elif terminal.nothing_compared(results):
+            what = "STORED" if self._settings.update else "COMPARED"
+            write(f"NOTHING WAS {what}", yellow=True, bold=True)
+        if any(result.stored for result in results):
+            write(f"baselines: {show_path(self._config, self._settings.baselines)}")
+        if self._wrote_report:
+            write(f"report: {show_path(self._config, self._settings.report)}")
+        for error in self._errors:
+            write(f"ERROR: {error}", red=True, bold=True)
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            root = self._config.rootpath
+            workspace = Path(os.environ.get("GITHUB_WORKSPACE") or root)
+            for result in results:
+                if result.fails and result.test in self._lines:
+                    write(annotation(result, self._lines[result.test], root, workspace))
+
+    def pytest_unconfigure(self) -> None:
+        self._spool.close()
+
+    def _all_results(self) -> list[Result]:
+        return terminal.worst_first([one for results in self._results.values() for one in results])
+
+    def _accept(self, outcome: Outcome, *, passed: bool) -> None:
+        self.machines.add(outcome.machine)
+        self.devices.update(entry.result.device for entry in outcome.entries if entry.result.work)
+        self._torch_versions.add(outcome.torch)
+        self._results[outcome.test] = [entry.result for entry in outcome.entries]
+        with self._writing(Path(tempfile.gettempdir())):
+            for entry in outcome.entries:
+                self._spool.put(entry.result, entry.traces)
+        if self._settings.update and passed:
+            self._update(outcome)
+        elif self._settings.update:
+            for entry in outcome.entries:
+                if entry.store:
+                    entry.result.notes.append("not stored, because the test did not pass")
+
+    def _update(self, outcome: Outcome) -> None:
+        fresh = [entry for entry in outcome.entries if entry.store]
+        # Where a measurement went wrong, the test may not have reached all the others.
+        measured = [entry.record for entry in outcome.entries if entry.record and entry.result.work]
+        whole = len(measured) == len(outcome.entries) and not selection(self._config)
+        prune = self._settings.prune and whole
+        with self._writing(Path(self._store.show(outcome.machine, outcome.test))):
+            old = self._store.load(outcome.test).get(outcome.machine, Stored()).records
+            records = merge(old, [e.record for e in fresh if e.record], measured * prune)
+            if fresh or len(records) != len(old):
+                self._store.save(outcome.machine, outcome.test, records)
+            for entry in fresh:
+                entry.result.stored = True
+
+    def _facts(self) -> dict[str, str]:
+        settings = self._settings
+        mode = ["update" if settings.update else "stored baselines"]
+        if settings.paired:
+            mode = [f"paired with {Path(settings.against or 'another interpreter').name}"]
+        mode += ["work only"] * settings.work_only + ["strict"] * settings.strict
+        return {
+            "mode": ", ".join(mode),
+            "machine": ", ".join(sorted(self.machines)),
+            "torch": ", ".join(sorted(self._torch_versions)),
+        }
+
+    @contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            shown = show_path(self._config, path)
+            self._errors.append(f"could not write {shown}: {error.strerror or error}")

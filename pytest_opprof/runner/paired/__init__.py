@@ -1,1 +1,0 @@
-"""Paired runs: this checkout against another, alternating steps on one core or device."""

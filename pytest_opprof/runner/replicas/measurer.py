@@ -1,0 +1,104 @@
+"""A replica's meter: it times what the parent asks for, and runs any other step once."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from pytest_opprof.record.explain.code import UserCode
+from pytest_opprof.record.profiler.guard import Rivals
+from pytest_opprof.record.recorder import Recorder
+from pytest_opprof.record.steady import pinned_to
+from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.timing.lulls import Lulls
+from pytest_opprof.record.timing.pacing import Pacer
+from pytest_opprof.runner.config.marker import Options
+from pytest_opprof.runner.replicas.protocol import Known, Run, Start, Turn, Waiting
+from pytest_opprof.runner.worker.measurer import Meter
+
+
+class UnderParent:
+    """The parent holds the device lock and reports progress."""
+
+    def __init__(self, rivals: Rivals, root: Path) -> None:
+        self.rivals = rivals
+        self.code = UserCode(root)
+        self.lulls = Lulls()
+
+    def lock(self, name: str) -> None:
+        pass
+
+    def say(self, phase: str) -> None:
+        pass
+
+
+class ReplicaMeter(Meter):
+    def __init__(
+        self, start: Start, request: Run, host: UnderParent, wait: Callable[[Waiting], object]
+    ) -> None:
+        """`wait` tells the parent that this side is ready, and returns its answer."""
+        self._is_other_side = start.roots is not None
+        super().__init__(request.test, host, start.defaults, work_only=start.work_only)
+        self._request = request
+        self._known = {known.name: known for known in request.known}
+        self._wait = wait
+
+    def measure(
+        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
+    ) -> Steps[None]:
+        known = self._known.get(name)
+        if known is None or not known.wanted:
+            for side in filter(None, (stepper, reference)):
+                yield from side.once()
+            return
+        lulls = self._host.lulls
+        lulls.best_us = min(lulls.best_us, known.best_probe_us or lulls.best_us)
+        lulls.patience_s = self._request.patience_s
+        named = options.plan.device
+        plan = dataclasses.replace(
+            options.plan,
+            device=named if named and named.startswith(known.device) else known.device,
+            threads=known.threads,
+            cold_cache=known.cold_cache,
+            profiler=options.plan.without_handlers().profiler,  # they have run in the parent
+            ranges=None,
+            explain=options.plan.explain and self._is_other_side,
+        )
+        recorder = Recorder(
+            plan,
+            stepper,
+            self._host,
+            profile=self._request.profile,
+            pace=None if self._work_only else functools.partial(self._pace, known),
+            reference=reference,
+        )
+        yield from self._record(known.name, recorder)
+
+    def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
+        if name in self._known and self._known[name].wanted:
+            super().load(name, options, path, lanes)
+
+    def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
+        own = self.takes[name].figures if name in self.takes else {}
+        parents = self._known[name].figures if name in self._known else {}
+        return {**parents, **own}, "only one side has this measurement"
+
+    def _pace(self, known: Known, pacer: Pacer) -> Steps[None]:
+        yield from pacer.warm_up(known.warm_steps)
+        if not self._request.in_turns:
+            yield from pacer.run()
+            return
+        timer = pacer.timers[0]
+        with ExitStack() as stack:
+            waiting = Waiting(timer.batch)
+            while isinstance(turn := self._wait(waiting), Turn):
+                if not waiting.step_us and known.threads == 1:
+                    stack.enter_context(pinned_to(turn.core))
+                timer.batch = turn.batch
+                yield from pacer.turn()
+                last = timer.rounds[-1]
+                waiting = Waiting(timer.batch, max(last.wall_us - last.delay_us, 1e-3))

@@ -1,0 +1,1 @@
+"""The process that runs tests: it measures, samples and fails the test."""

@@ -1,0 +1,115 @@
+"""One process's take of one measurement: the recording, counted and made fit to send."""
+
+from __future__ import annotations
+
+import operator
+from statistics import median
+from typing import Any
+
+from msgspec import Struct
+
+from pytest_opprof.analysis.work.attribution import attribute
+from pytest_opprof.analysis.work.counting import Counted, IncompleteProfile, count_work
+from pytest_opprof.analysis.work.flops import FormulaError
+from pytest_opprof.model.record import Conditions, Record
+from pytest_opprof.model.timing import Timing, steps_us
+from pytest_opprof.model.work import Count, Row, Work
+from pytest_opprof.record.plan import Plan, Recording
+from pytest_opprof.report.trim import trim
+from pytest_opprof.store.machine import describe_environment
+from pytest_opprof.trace.model import Trace
+from pytest_opprof.trace.packing import join, pack
+from pytest_opprof.trace.sites import PythonTime
+
+
+class Take(Struct):
+    record: Record  # with this process's one sample, if it was timed
+    lock_name: str = "cpu"
+    reference: Timing | None = None
+    warm_steps: int | None = None
+    figures: dict[str, Any] = {}  # what the test may read
+    trace: bytes = b""
+    problem: str | None = None
+    fault: str | None = None
+    notes: list[str] = []
+    from_file: bool = False
+
+
+def make_take(name: str | None, plan: Plan, recording: Recording, *, work_only: bool) -> Take:
+    threads = plan.threads if work_only else recording.threads
+    record = Record(
+        name,
+        Conditions(recording.device, threads, plan.cold_cache, work_only),
+        describe_environment(recording.device_model, recording.torch_version),
+        Work({}),
+        [recording.timing] if recording.timing else [],
+    )
+    take = Take(record, recording.lock_name, recording.reference, recording.warm_steps)
+    take.problem, take.notes = recording.problem, list(recording.notes)
+    if recording.sites:
+        attribute(recording.cycles, recording.sites)
+    if recording.cycles:
+        take.trace = pack_for_report(join(recording.cycles))
+    if recording.cycles and not take.problem:
+        try:
+            _count(take, plan, recording)
+        except IncompleteProfile as error:
+            take.problem = str(error)
+        except FormulaError as error:
+            take.fault = str(error)
+    if recording.timing and not take.problem:
+        add_times(take)
+    return take
+
+
+def describe_own_fault(error: Exception) -> str:
+    """A bug of ours fails the test with its traceback, and must still leave a result."""
+    return f"pytest-opprof itself raised {type(error).__name__}; please report the traceback"
+
+
+def pack_for_report(trace: Trace) -> bytes:
+    return pack(trim(trace))
+
+
+def add_counts(take: Take, counted: Counted) -> None:
+    work = take.record.work = counted.work
+    take.notes += counted.notes
+    take.figures |= {name: count.median for name, count in work.counts.items()}
+    take.figures |= {"ops": counted.op_calls, "uncounted": work.uncounted}
+
+
+def add_times(take: Take) -> None:
+    (timing,) = take.record.samples
+    for metric in ("time_us", "wall_us"):
+        take.figures[metric] = median(steps_us(timing, metric))
+    if take.reference:
+        times_us = (steps_us(side, "wall_us") for side in (take.reference, timing))
+        take.figures["speedup"] = median(map(operator.truediv, *times_us))
+
+
+def _count(take: Take, plan: Plan, recording: Recording) -> None:
+    counted = count_work(
+        recording.cycles,
+        has_kernels=recording.has_kernels,
+        has_memory=recording.has_memory,
+        leak_check=recording.leak_check,
+    )
+    work = counted.work
+    work.steps, work.compiled_at = recording.steps, recording.compiled_at
+    work.precompiled, work.recompile_reasons = recording.precompiled, recording.recompile_reasons
+    work.counts["recompiles"] = Count(*[len(work.compiled_at)] * 3)
+    work.functions, work.lines = _rows(recording.functions), _rows(recording.lines)
+    if not plan.profiler.get("record_shapes", True):
+        del work.counts["flops"]
+    if recording.timing:
+        cycles = recording.warm_cycles
+        warm = count_work(cycles, has_kernels=True, has_memory=False) if cycles else counted
+        recording.timing.device_us = warm.device_us
+    add_counts(take, counted)
+
+
+def _rows(times: list[PythonTime]) -> list[Row]:
+    return [
+        Row(one.name, one.calls, one.time_us, module=one.library, source=one.source, code=one.code)
+        for one in times
+    ]

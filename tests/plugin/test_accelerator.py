@@ -1,0 +1,256 @@
+"""The accelerator paths, against stand-ins."""
+
+import multiprocessing
+import shutil
+import sys
+import types
+
+import pytest
+import torch
+from project import SUPPORT
+
+from pytest_opprof.record.devices import find_device, release_memory
+
+
+@pytest.fixture
+def gpu(project, monkeypatch):
+    for name in ("fake_gpu", "fake_npu", "trace_samples"):
+        shutil.copy(SUPPORT / f"{name}.py", project.path)
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    project.pytester.makeconftest("""
+        import fake_gpu, fake_time, pytest
+
+        def pytest_configure(config):
+            patch = pytest.MonkeyPatch()
+            config.add_cleanup(patch.undo)
+            fake_time.install(patch)
+            fake_gpu.install(patch)
+    """)
+    return project
+
+
+STEP = """
+    from fake_gpu import kernel
+
+    def test_step(opprof):
+        def step():
+            kernel(300 * setting("SLOW"))
+            spend(setting("DELAY_US", 100))
+            kernel(500, lost=setting("LOST", 0))
+        opprof.measure(step, setup=lambda: kernel(9000))
+"""
+
+
+def test_device_time_is_the_steps_own_kernels(gpu):
+    gpu.write(STEP)
+    result = gpu.update().only
+    assert (result["device"], result["time_us"], result["kernel_count"]) == ("cuda", 800, 2)
+    assert (result["wall_us"], result["syncs"]) == (pytest.approx(900, rel=0.01), 0)
+    assert "fake-gpu" in next(iter(gpu.baselines()))
+    slower = gpu.check(SLOW=2, runs=2).only
+    assert (slower["verdict"], slower["metric"], slower["time_us"]) == (
+        "regressed",
+        "time_us",
+        1100,
+    )
+
+
+def test_a_delay_between_launches_is_caught_by_wall_time(gpu):
+    """Field case."""
+    gpu.write(STEP)
+    gpu.update()
+    result = gpu.check(DELAY_US=900).only
+    assert (result["verdict"], result["metric"]) == ("regressed", "wall_us")
+    assert result["time_us"] == result["baseline_us"]
+
+
+def test_lost_kernels_are_never_a_speed_up(gpu):
+    """Field case."""
+    gpu.write(STEP)
+    gpu.update()
+    result = gpu.check(LOST=1).only
+    assert (result["verdict"], result["time_us"]) == ("unmeasured", None)
+    assert "lost the kernels" in result["reason"]
+
+
+def test_a_step_that_leaves_the_gpu_alone_is_a_cpu_step(gpu):
+    gpu.write("""
+        def test_step(opprof):
+            opprof.measure(lambda: spend(100), name="found")
+            opprof.measure(lambda: spend(100), name="named", device="cuda")
+    """)
+    found, named = gpu.check().results
+    assert (found["device"], found["verdict"], named["verdict"]) == ("cpu", "new", "unmeasured")
+
+
+@pytest.mark.parametrize(
+    ("bad_profiles", "verdict", "profiles"), [(1, "new", 3), (9, "unmeasured", 6)]
+)
+def test_a_profile_that_lost_kernels_is_retried(gpu, bad_profiles, verdict, profiles):
+    """Field case."""
+    gpu.write(f"""
+        from fake_gpu import card, kernel
+
+        def test_step(opprof):
+            opprof(lambda: (kernel(300), kernel(500, lost=card.profiles < {bad_profiles})))
+            assert card.profiles == {profiles}
+    """)
+    run = gpu.check()
+    assert (run.ret, run.only["verdict"]) == (0, verdict)
+    assert run.only["time_us"] == (800 if verdict == "new" else None)
+
+
+@pytest.mark.parametrize("device", ["xpu", "mtia", "hpu", "privateuseone", "npu", "mps"])
+def test_other_devices_are_found_and_gated(gpu, device):
+    gpu.write(STEP)
+    result = gpu.update(FAKE_DEVICE=device).only
+    time_us = pytest.approx(900, rel=0.01) if device == "mps" else 800
+    assert (result["device"], result["time_us"], result["peak_bytes"]) == (device, time_us, None)
+    assert gpu.check(FAKE_DEVICE=device, SLOW=2).only["verdict"] == "regressed"
+
+
+@pytest.mark.parametrize(
+    ("device", "path", "kernels", "time_us"),
+    [
+        ("cuda", "cuda/h100_bert_small.json.gz", 60, 307.197),
+        ("cuda", "rocm/mi300_bert_small.json.gz", 60, 388.344),
+        ("npu", "ascend/level1_rank0_ascend_pt", 187, 8873.757),
+    ],
+)
+def test_replayed_recordings(gpu, real_traces, device, path, kernels, time_us):
+    gpu.write(f"""
+        from fake_gpu import kernel, recorded_kernels_us
+
+        def test_step(opprof):
+            times_us = recorded_kernels_us({str(real_traces / path)!r})
+            opprof(lambda: [kernel(time_us) for time_us in times_us])
+    """)
+    result = gpu.check(FAKE_DEVICE=device).only
+    assert (result["kernel_count"], result["time_us"]) == (
+        kernels,
+        pytest.approx(time_us, rel=1e-4),
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("no file", "wrote no file"), ("no bracket", "truncated"), ("no kernels", "no kernel ran")],
+)
+def test_what_torch_npu_swallows_is_unmeasured(gpu, fault, reason):
+    gpu.write(STEP + "    test_step = pytest.mark.perf(device='npu')(test_step)")
+    result = gpu.update(FAKE_DEVICE="npu", FAULT=fault).only
+    assert (result["verdict"], gpu.baselines()) == ("unmeasured", {})
+    assert reason in result["reason"]
+
+
+def test_torch_npu_gets_its_options_and_leaves_nothing_behind(gpu):
+    gpu.write("""
+        import fake_npu
+        from fake_gpu import kernel
+
+        def test_step(opprof):
+            handled = []
+            options = {"experimental_config": "level 1", "on_trace_ready": handled.append}
+            opprof.measure(lambda: kernel(300), profiler=options)
+            assert fake_npu.seen_options == ["level 1"] * 2
+            assert [type(one) for one in handled] == [fake_npu.profile]
+    """)
+    before = multiprocessing.get_start_method(allow_none=True)
+    assert gpu.check(FAKE_DEVICE="npu").ret == 0
+    assert multiprocessing.get_start_method(allow_none=True) == before
+    assert not list(gpu.path.glob("*_ascend_pt"))
+
+
+def test_flushing_the_cache_is_in_neither_time(gpu):
+    gpu.write("""
+        from fake_gpu import card, kernel
+
+        def test_step(opprof):
+            opprof.measure(lambda: kernel(300), cold_cache=True)
+            assert card.flushes > 30
+    """)
+    run = gpu.check()
+    assert (run.ret, run.only["time_us"], run.only["kernel_count"]) == (0, 300, 1)
+    assert run.only["wall_us"] == pytest.approx(300, rel=0.01)
+
+
+@pytest.mark.parametrize(("later_mhz", "noted"), [(1200, True), (1980, False)])
+def test_throttling_is_noted(gpu, later_mhz, noted):
+    gpu.write(f"""
+        from fake_gpu import card, kernel
+
+        def test_step(opprof):
+            for count in opprof.steps():
+                kernel(2000)
+                card.mhz = {later_mhz} if count > 9 else 1900
+    """)
+    assert ("clock fell from 1900 to 1200 MHz" in gpu.check().text) == noted
+
+
+@pytest.mark.parametrize(
+    ("device", "variable", "uuids", "expected"),
+    [
+        ("cuda", "CUDA_VISIBLE_DEVICES", ["c3", "c1"], "cuda-c1"),
+        ("cuda", "CUDA_VISIBLE_DEVICES", ["0000-00", "0000-00"], "cuda-5"),
+        ("npu", "ASCEND_RT_VISIBLE_DEVICES", ["", ""], "npu-5"),
+    ],
+)
+def test_the_lock_is_named_after_the_physical_device(
+    monkeypatch, device, variable, uuids, expected
+):
+    module = types.SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: 2,
+        synchronize=lambda device=None: None,
+        get_device_properties=lambda index: types.SimpleNamespace(uuid=uuids[index]),
+    )
+    monkeypatch.setattr(torch, device, module, raising=False)
+    monkeypatch.setenv(variable, "3, 5")
+    assert find_device(f"{device}:1").lock_name == expected
+
+
+def test_the_steps_that_count_do_not_depend_on_the_length_of_the_warm_up(gpu):
+    gpu.write("""
+        from fake_gpu import kernel
+
+        def test_step(opprof):
+            for size in opprof.steps(range(1, 500)):
+                spend(setting("HOST_US"))
+                torch.ones(size, 4) @ torch.ones(4, 4)
+                kernel(10 * size)
+    """)
+    quick, slow = (gpu.check(HOST_US=time_us).only for time_us in (2000, 90_000))
+    assert (quick["flops"], quick["time_us"]) == (slow["flops"], slow["time_us"])
+
+
+def test_a_few_items_that_come_once_are_enough(gpu):
+    gpu.write("""
+        from fake_gpu import kernel
+
+        def test_step(opprof):
+            for _ in opprof.steps(iter(range(30))):
+                kernel(300)
+    """)
+    assert gpu.check().only["time_us"] == 300
+
+
+def test_our_own_flush_does_not_make_a_cpu_step_a_gpu_step(gpu):
+    gpu.write("def test_step(opprof): opprof.measure(lambda: spend(9e4), cold_cache=True)")
+    result = gpu.check().only
+    assert (result["device"], result["verdict"]) == ("cpu", "new")
+
+
+def test_the_device_that_holds_the_tensors_is_measured_and_its_cache_released(monkeypatch):
+    released = []
+    module = types.SimpleNamespace(
+        is_initialized=lambda: True,
+        device_count=lambda: 2,
+        current_device=lambda: 0,
+        memory_allocated=lambda index: 4096 * index,
+        synchronize=lambda device=None: None,
+        empty_cache=lambda: released.append(True),
+    )
+    monkeypatch.setattr(torch, "cuda", module)
+    assert find_device(None).torch_name == "cuda:1"
+    release_memory()
+    assert released == [True]
