@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_opprof.runner.api.fixture import METERS, Opprof
+from pytest_opprof.runner.api.fixture import MEASURERS, Opprof
 from pytest_opprof.runner.config.marker import is_perf_test, options_for
 from pytest_opprof.runner.config.settings import add_options, read_settings
 
@@ -18,7 +18,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "perf(budget_us=None, tolerance=0.1, ...): measure this test under --opprof",
     )
-    if METERS in config.stash:  # a replica, which has brought its own
+    if MEASURERS in config.stash:  # a replica, which has brought its own
         return
     settings = read_settings(config)
     if settings.only:
@@ -26,7 +26,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.option.opprof_strict and not settings.enabled:
         config.pluginmanager.register(_NothingToBeStrictAbout(), "opprof-idle")
     if (settings.enabled or settings.prune) and not config.option.help:
-        from pytest_opprof.runner.wiring import register_plugins
+        from pytest_opprof.runner.registration import register_plugins
 
         register_plugins(config, settings)
 
@@ -41,8 +41,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture
 def opprof(request: pytest.FixtureRequest) -> Opprof:
     """Measures steps under --opprof, and runs each once without it."""
-    meters = request.config.stash.get(METERS, None)
-    return Opprof(request.node, meters(request.node) if meters else None)
+    measurers = request.config.stash.get(MEASURERS, None)
+    return Opprof(request.node, measurers(request.node) if measurers else None)
 
 
 class _OnlyPerfTests:

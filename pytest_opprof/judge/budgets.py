@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from pytest_opprof.judge.evidence import BUDGETS, Evidence, Finding, Rules
+from pytest_opprof.judge.evidence import BUDGETS, Check, Evidence, Rules
 from pytest_opprof.judge.scores import median_us, ratio_score, real_score
 from pytest_opprof.judge.statistics import Estimate, Noise, Score, mean_of
 from pytest_opprof.judge.time_gate import PAIR_NOISE, confirmation, tail
@@ -15,10 +15,10 @@ from pytest_opprof.model.units import format_metric, format_us
 _REAL_NOISE = Noise(prior=0.08, weight=4, shared=0.0)
 
 
-def check_budgets(evidence: Evidence, rules: Rules) -> list[Finding]:
-    """A finding for each budget that is not, or not clearly, kept."""
-    findings = [_check(name, limit, evidence, rules) for name, limit in rules.budgets.items()]
-    return [finding for finding in findings if finding is not None]
+def check_budgets(evidence: Evidence, rules: Rules) -> list[Check]:
+    """A check for each budget that is not, or not clearly, kept."""
+    checks = [_check(name, limit, evidence, rules) for name, limit in rules.budgets.items()]
+    return [check for check in checks if check is not None]
 
 
 def estimate_speedup(evidence: Evidence) -> Estimate:
@@ -36,17 +36,17 @@ def _speedups(evidence: Evidence) -> list[Score]:
     return [ratio_score(reference, sample, "wall_us") for reference, sample in pairs]
 
 
-def _check(name: str, limit: float, evidence: Evidence, rules: Rules) -> Finding | None:
+def _check(name: str, limit: float, evidence: Evidence, rules: Rules) -> Check | None:
     record = evidence.record
     metric = "speedup" if name == "at_least" else BUDGETS[name]
     if metric in WORDS:
         count = record.work.counts.get(metric)
         if count is None:
-            return Finding("unmeasured", metric, f"{name} is set, but {metric} was not counted")
+            return Check("unmeasured", metric, f"{name} is set, but {metric} was not counted")
         if count.high <= limit:
             return None
         reason = f"{WORDS[metric]} {format_metric(metric, count.high)}"
-        return Finding("over_budget", metric, f"{reason}, budget {format_metric(metric, limit)}")
+        return Check("over_budget", metric, f"{reason}, budget {format_metric(metric, limit)}")
     if not record.samples:  # work only
         return None
     if metric == "speedup":
@@ -68,7 +68,7 @@ def _confirm(
     noise: Noise,
     evidence: Evidence,
     rules: Rules,
-) -> Finding | None:
+) -> Check | None:
     """`excess` is each process's log distance past the limit."""
     over = sum(score.value > 1e-12 for score in excess)
     processes = len(excess)
@@ -78,8 +78,8 @@ def _confirm(
     if evidence.replica_problem is None and processes >= min(3, rules.runs):
         clearly = mean_of(excess[1:] or excess, noise).bounds(tail(rules, final=final))[0] > 0
         if clearly or (final and over == processes):
-            return Finding("over_budget", metric, f"{figures}, {confirmation(processes)}")
+            return Check("over_budget", metric, f"{figures}, {confirmation(processes)}")
     why = evidence.replica_problem or (
         f"{over} of {processes} processes missed it. Leave more room, or try a quieter machine"
     )
-    return Finding("inconclusive", metric, f"{figures}; {why}", open=not final, suspect=True)
+    return Check("inconclusive", metric, f"{figures}; {why}", open=not final, suspect=True)

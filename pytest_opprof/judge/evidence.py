@@ -1,4 +1,4 @@
-"""What the judge is given, and the findings from which it picks the worst."""
+"""What the judge is given, and the checks from which it picks the worst."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ class Evidence(Struct, kw_only=True):
     paired: bool = False
     from_files: bool = False  # traces that another tool recorded
     missing: str | None = None  # why there is no baseline, or none for time
-    problem: str | None = None  # why there is no honest figure
-    fault: str | None = None  # bad input, such as a damaged baseline: always fails
+    unmeasured_reason: str | None = None  # why there is no honest figure
+    input_error: str | None = None  # bad input, such as a damaged baseline: always fails
     replica_problem: str | None = None  # why no further process will come
     laps: int = 0  # those that are in the samples
     notes: list[str] = []
@@ -55,7 +55,7 @@ class Evidence(Struct, kw_only=True):
         return self.replica_problem is not None or used_up
 
 
-class Finding(Struct):
+class Check(Struct):
     verdict: Verdict
     metric: str | None
     reason: str

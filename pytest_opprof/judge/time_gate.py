@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from pytest_opprof.judge.correction import corrected_difference
-from pytest_opprof.judge.evidence import Evidence, Finding, Rules
+from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.scores import may_read_too_low, median_us, ratio_score
 from pytest_opprof.judge.statistics import Estimate, Noise, mean_of
 from pytest_opprof.model.units import format_change, format_us, plural
@@ -37,7 +37,7 @@ _DEVICE_NOISE = Noise(prior=0.01, weight=4, shared=0.01)
 
 @dataclass(frozen=True)
 class Comparison:
-    finding: Finding
+    check: Check
     estimate: Estimate
     tolerance: float | None
     baseline_us: float
@@ -81,7 +81,7 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
     now_us, baseline_us = median_us(samples, metric), median_us(old, metric)
     measured = math.log(now_us / baseline_us)
     correction = 0.0 if evidence.paired else measured - overall.value
-    finding, estimate = _judge(evidence, rules, metric, tolerance, overall, proof, correction)
+    check, estimate = _judge(evidence, rules, metric, tolerance, overall, proof, correction)
 
     low, high = (format_change(ratio - 1) for ratio in estimate.ratio_interval)
     figures = (
@@ -91,10 +91,10 @@ def compare_time(evidence: Evidence, rules: Rules, metric: str) -> Comparison:
     corrected = not evidence.paired and abs(measured - estimate.value) > 0.05
     if corrected:
         figures += " at equal machine speed"
-    finding.reason = figures + finding.reason
+    check.reason = figures + check.reason
     limit = math.inf if tolerance is None else math.log1p(tolerance)
     return Comparison(
-        finding,
+        check,
         estimate,
         tolerance,
         baseline_us,
@@ -112,17 +112,17 @@ def _judge(
     overall: Estimate,
     proof: Estimate,
     correction: float,
-) -> tuple[Finding, Estimate]:
+) -> tuple[Check, Estimate]:
     """`correction` is the part of the measured log ratio that was put down to the machine."""
     if tolerance is None:
         moved = abs(overall.value) > math.log1p(STORED_TOLERANCE)
-        return Finding("unchanged", metric, ", reported only", suspect=moved), overall
+        return Check("unchanged", metric, ", reported only", suspect=moved), overall
     limit = math.log1p(tolerance)
     processes = evidence.replicates
     final = evidence.is_final(rules)
     by_the_clock = not evidence.record.samples[0].device_us or metric == "wall_us"
     if by_the_clock and overall.value < -limit and may_read_too_low(evidence.record.samples):
-        return Finding("inconclusive", metric, f"; {BUSY_MACHINE}", suspect=True), overall
+        return Check("inconclusive", metric, f"; {BUSY_MACHINE}", suspect=True), overall
     if evidence.replica_problem is None and processes >= min(3, rules.runs):
         surely_low, surely_high = proof.bounds(tail(rules, final=final))
         low, high = proof.interval
@@ -135,24 +135,24 @@ def _judge(
         confirmed = f", {confirmation(processes)}"
         shown = proof if final else proof.stopped_early()
         if surely_low > 0 and slower:
-            return Finding("regressed", metric, confirmed), shown
+            return Check("regressed", metric, confirmed), shown
         if faster and high > _UNCORRECTED_GAIN * correction:
-            return Finding("inconclusive", metric, f"; {_SLOW_BASELINE}", suspect=True), shown
+            return Check("inconclusive", metric, f"; {_SLOW_BASELINE}", suspect=True), shown
         if surely_high < 0 and faster:
-            return Finding("improved", metric, confirmed), shown
+            return Check("improved", metric, confirmed), shown
     suspect = abs(overall.value) > limit
     # One pair shares one accident of memory layout, which no number of steps averages out.
     may_stop = not suspect and not (evidence.paired and processes < 2)
     if overall.interval[1] <= limit and (final or may_stop):
-        return Finding("unchanged", metric, ""), overall
+        return Check("unchanged", metric, ""), overall
     if evidence.from_files:
         why = f"these traces cannot tell whether that is within {tolerance:.0%}; record more steps"
-        return Finding("inconclusive", metric, f"; {why}", open=not final, suspect=suspect), overall
+        return Check("inconclusive", metric, f"; {why}", open=not final, suspect=suspect), overall
     why = evidence.replica_problem or (
         f"{plural(processes, 'process', 'processes')} cannot tell whether that is within "
         f"{tolerance:.0%}. {_advice(evidence, overall)}"
     )
-    return Finding("inconclusive", metric, f"; {why}", open=not final, suspect=suspect), overall
+    return Check("inconclusive", metric, f"; {why}", open=not final, suspect=suspect), overall
 
 
 def _advice(evidence: Evidence, estimate: Estimate) -> str:

@@ -17,18 +17,20 @@ def judge_traces(
     name: str, new: Trace, old: Trace | None = None, tolerance: float | None = None
 ) -> Result:
     record, problem, notes, steps = _record(new)
-    evidence = Evidence(test=name, record=record, problem=problem, notes=notes, from_files=True)
+    evidence = Evidence(
+        test=name, record=record, unmeasured_reason=problem, notes=notes, from_files=True
+    )
     if old is None:
         evidence.missing = "the time of one step"
     else:
         evidence.baseline, problem, notes, old_steps = _record(old)
         evidence.notes += [f"old trace: {note}" for note in notes if note not in evidence.notes]
         if problem:
-            evidence.problem = f"in the old trace, {problem}"
+            evidence.unmeasured_reason = f"in the old trace, {problem}"
         elif (old.device == "cpu") != (new.device == "cpu"):
-            evidence.problem = "only one of them has device work"
+            evidence.unmeasured_reason = "only one of them has device work"
         elif [WHOLE_TRACE] in (steps, old_steps) and max(len(steps), len(old_steps)) > 1:
-            evidence.problem = "only one of them is divided into steps; record both alike"
+            evidence.unmeasured_reason = "only one of them is divided into steps; record both alike"
         if old.device_model != new.device_model:
             evidence.notes.append(f"other hardware: {old.device_model} -> {new.device_model}")
     tolerances = {} if tolerance is None else dict.fromkeys(("time_us", "wall_us"), tolerance)

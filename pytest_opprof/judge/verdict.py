@@ -10,7 +10,7 @@ from pytest_opprof.analysis.causes.diagnosis import diagnose
 from pytest_opprof.judge.budgets import check_budgets, describe_speedup, estimate_speedup
 from pytest_opprof.judge.caveats import find_caveats
 from pytest_opprof.judge.correction import disagreement
-from pytest_opprof.judge.evidence import Evidence, Finding, Rules
+from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.result import WORST_FIRST, Result
 from pytest_opprof.judge.scores import may_read_too_low, median_us
 from pytest_opprof.judge.time_gate import BUSY_MACHINE, Comparison, compare_time
@@ -45,46 +45,52 @@ def decide(evidence: Evidence, rules: Rules) -> Decision:
         budgets=rules.budgets,
         notes=list(evidence.notes),
     )
-    if reason := evidence.fault or evidence.problem or _probe_problem(evidence, rules):
-        if not (evidence.fault or evidence.problem):  # work is counted, whatever the probes say
+    if (
+        reason := evidence.input_error
+        or evidence.unmeasured_reason
+        or _probe_problem(evidence, rules)
+    ):
+        if not (
+            evidence.input_error or evidence.unmeasured_reason
+        ):  # work is counted, whatever the probes say
             untimed = replace(evidence, record=replace(record, samples=[]), references=[])
             by_work = decide(replace(untimed, notes=[*evidence.notes, reason]), rules)
             if by_work.result.verdict in ("regressed", "over_budget"):
                 return by_work
         result.reason = reason
-        result.fails = bool(evidence.fault or rules.budgets or rules.strict)
+        result.fails = bool(evidence.input_error or rules.budgets or rules.strict)
         return Decision(result)
 
     times = _compare_times(evidence, rules)
     budgets = check_budgets(evidence, rules)
-    findings = [
+    checks = [
         *budgets,
-        *(comparison.finding for comparison in times),
-        *_work_findings(evidence, rules, times),
+        *(comparison.check for comparison in times),
+        *_work_checks(evidence, rules, times),
     ]
     keeps_baseline = _keeps_baseline(evidence, rules, times)
     must_record = rules.update and not keeps_baseline
     obstacle = _obstacle_to_storing(evidence, rules) if must_record else None
     if obstacle:
-        findings = [Finding("inconclusive", None, f"not stored: {obstacle}"), *budgets]
-    findings.sort(key=lambda finding: WORST_FIRST.index(finding.verdict))
-    worst = findings[0]
+        checks = [Check("inconclusive", None, f"not stored: {obstacle}"), *budgets]
+    checks.sort(key=lambda check: WORST_FIRST.index(check.verdict))
+    worst = checks[0]
     result.verdict, result.metric, result.reason = worst.verdict, worst.metric, worst.reason
-    result.fails = any(_fails(finding, rules) for finding in findings)
+    result.fails = any(_fails(check, rules) for check in checks)
     _fill_figures(result, evidence, times)
-    _explain(result, evidence, rules, findings, times)
+    _explain(result, evidence, rules, checks, times)
 
     settled = worst.verdict == "over_budget" or (worst.verdict == "regressed" and result.fails)
-    wants_process = any(f.open and (f.suspect or not settled) for f in findings) or (
+    wants_process = any(f.open and (f.suspect or not settled) for f in checks) or (
         must_record and bool(record.samples) and not settled
     )
-    harmless = [comparison.finding for comparison in times if not comparison.may_regress]
-    hopeless = [comparison.finding for comparison in times if not comparison.may_clear]
+    harmless = [comparison.check for comparison in times if not comparison.may_regress]
+    hopeless = [comparison.check for comparison in times if not comparison.may_clear]
     return Decision(
         result,
         wants_process=wants_process and not evidence.is_final(rules),
-        may_fail=result.fails or any(one.suspect and one not in harmless for one in findings),
-        may_clear=any(one.open and one not in hopeless for one in findings),
+        may_fail=result.fails or any(one.suspect and one not in harmless for one in checks),
+        may_clear=any(one.open and one not in hopeless for one in checks),
         store=must_record and not result.fails and not obstacle,
     )
 
@@ -102,13 +108,13 @@ def _obstacle_to_storing(evidence: Evidence, rules: Rules) -> str | None:
     return evidence.replica_problem
 
 
-def _fails(finding: Finding, rules: Rules) -> bool:
-    if finding.verdict in ("over_budget", "unmeasured"):
+def _fails(check: Check, rules: Rules) -> bool:
+    if check.verdict in ("over_budget", "unmeasured"):
         return True  # here, unmeasured is a budget that could not be checked
     if rules.update:  # a comparison never fails; a baseline that could not be taken may
-        return rules.strict and finding.verdict == "inconclusive" and finding.metric is None
-    return finding.verdict == "regressed" or (
-        rules.strict and finding.verdict in ("new", "inconclusive")
+        return rules.strict and check.verdict == "inconclusive" and check.metric is None
+    return check.verdict == "regressed" or (
+        rules.strict and check.verdict in ("new", "inconclusive")
     )
 
 
@@ -120,19 +126,19 @@ def _compare_times(evidence: Evidence, rules: Rules) -> list[Comparison]:
     return [compare_time(evidence, rules, metric) for metric in metrics]
 
 
-def _work_findings(evidence: Evidence, rules: Rules, times: list[Comparison]) -> list[Finding]:
+def _work_checks(evidence: Evidence, rules: Rules, times: list[Comparison]) -> list[Check]:
     record, baseline = evidence.record, evidence.baseline
-    findings = [] if baseline is None else compare_work(baseline.work, record.work, rules)
-    if any(comparison.finding.verdict == "improved" for comparison in times):
-        findings = [finding for finding in findings if finding.metric not in TRADED_FOR_TIME]
+    checks = [] if baseline is None else compare_work(baseline.work, record.work, rules)
+    if any(comparison.check.verdict == "improved" for comparison in times):
+        checks = [check for check in checks if check.metric not in TRADED_FOR_TIME]
     if evidence.missing:
         now = f"{format_us(median_us(record.samples, 'time_us'))}; " if record.samples else ""
-        findings.append(Finding("new", None, now + evidence.missing))
+        checks.append(Check("new", None, now + evidence.missing))
     elif not times and evidence.replica_problem:
-        findings.append(Finding("inconclusive", None, evidence.replica_problem))
+        checks.append(Check("inconclusive", None, evidence.replica_problem))
     elif not times:
-        findings.append(Finding("unchanged", None, "work has not grown"))
-    return findings
+        checks.append(Check("unchanged", None, "work has not grown"))
+    return checks
 
 
 def _keeps_baseline(evidence: Evidence, rules: Rules, times: list[Comparison]) -> bool:
@@ -142,8 +148,8 @@ def _keeps_baseline(evidence: Evidence, rules: Rules, times: list[Comparison]) -
         return False
     well_sampled = len(baseline.samples) >= rules.runs
     return all(
-        not one.finding.suspect
-        and one.finding.verdict in ("unchanged", "inconclusive" if well_sampled else "")
+        not one.check.suspect
+        and one.check.verdict in ("unchanged", "inconclusive" if well_sampled else "")
         for one in times
     )
 
@@ -163,7 +169,7 @@ def _fill_figures(result: Result, evidence: Evidence, times: list[Comparison]) -
     if times and baseline:
         result.baseline_us = times[0].baseline_us
         result.baseline_samples_us = [steps_us(sample, "time_us") for sample in baseline.samples]
-        shown = next((one for one in times if one.finding.metric == result.metric), times[0])
+        shown = next((one for one in times if one.check.metric == result.metric), times[0])
         low, high = shown.estimate.ratio_interval
         result.change, result.change_interval = shown.estimate.ratio - 1, (low - 1, high - 1)
         result.tolerance, result.corrected = shown.tolerance, shown.corrected
@@ -173,17 +179,17 @@ def _explain(
     result: Result,
     evidence: Evidence,
     rules: Rules,
-    findings: list[Finding],
+    checks: list[Check],
     times: list[Comparison],
 ) -> None:
     record, baseline = evidence.record, evidence.baseline
-    about_time = [comparison.finding for comparison in times]
+    about_time = [comparison.check for comparison in times]
     notes = [
-        f"{finding.verdict}: {finding.reason}"
-        for finding in findings[1:]
+        f"{check.verdict}: {check.reason}"
+        for check in checks[1:]
         # Work that grew is described below, with the rest of the work.
-        if finding.verdict not in ("unchanged", "regressed") or finding in about_time
-        if not (finding.verdict in ("unchanged", "inconclusive") and finding in about_time)
+        if check.verdict not in ("unchanged", "regressed") or check in about_time
+        if not (check.verdict in ("unchanged", "inconclusive") and check in about_time)
     ]
     if evidence.references and result.metric != "speedup":
         notes.append(describe_speedup(evidence))
@@ -192,14 +198,14 @@ def _explain(
         notes += describe_work(baseline.work, record.work, but=but)
         if changes := record.environment.differences(baseline.environment, hardware=False):
             notes.append(f"since the baseline: {'; '.join(changes)}")
-        regressed = [finding.metric for finding in findings if finding.verdict == "regressed"]
+        regressed = [check.metric for check in checks if check.verdict == "regressed"]
         # Counted work is exact, so it says more about the cause than time does.
         metric = min(regressed, key=_MOST_TELLING.index, default=None)
         slower_by_us = max(
             (
                 one.baseline_us * (one.estimate.ratio - 1)
                 for one in times
-                if one.finding.verdict == "regressed"
+                if one.check.verdict == "regressed"
             ),
             default=0.0,
         )

@@ -6,7 +6,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from pytest_opprof.judge.evidence import Finding, Rules
+from pytest_opprof.judge.evidence import Check, Rules
 from pytest_opprof.model.units import format_change, format_metric
 from pytest_opprof.model.work import COUNTS, Count, Work
 
@@ -36,16 +36,16 @@ WORDS = {
 TRADED_FOR_TIME = ("flops", "allocated_bytes", "peak_bytes", "retained_bytes")
 
 
-def compare_work(old: Work, new: Work, rules: Rules) -> list[Finding]:
-    """A finding for each count that grew too much."""
-    findings = []
+def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
+    """A check for each count that grew too much."""
+    checks = []
     for name, before, now in _comparable(old, new):
         default, least = _LIMITS[name]
         tolerance = rules.tolerances.get(name, default)
         growth = now.low - before.high  # ranges that overlap have not grown
         if tolerance is not None and growth > max(tolerance * before.high, least):
-            findings.append(Finding("regressed", name, _describe(name, before, now)))
-    return findings
+            checks.append(Check("regressed", name, _describe(name, before, now)))
+    return checks
 
 
 def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:

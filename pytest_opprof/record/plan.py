@@ -76,5 +76,5 @@ class Recording:
     sites: Marked | None = None
     functions: list[PythonTime] = field(default_factory=list)
     lines: list[PythonTime] = field(default_factory=list)
-    problem: str | None = None
+    unmeasured_reason: str | None = None
     notes: list[str] = field(default_factory=list)

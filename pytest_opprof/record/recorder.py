@@ -15,10 +15,10 @@ from pytest_opprof.record.devices import find_device
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.explain.code import UserCode
 from pytest_opprof.record.plan import Plan, Recording, Unmeasurable
-from pytest_opprof.record.profiler.guard import Rivals
+from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.profiler.leaks import leak_check_plan
 from pytest_opprof.record.profiler.ranges import emit_ranges
-from pytest_opprof.record.profiler.scheduled import RIVAL_PROFILER, Profiler
+from pytest_opprof.record.profiler.scheduled import OTHER_PROFILER, Profiler
 from pytest_opprof.record.steady import manual_gc, steady_allocator, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 from pytest_opprof.record.timing.clock import Clock
@@ -41,7 +41,7 @@ _FEWEST_TIMED_BEFORE_EXPLAINING = 10
 class Host(Protocol):
     """What a recorder needs from whoever runs it."""
 
-    rivals: Rivals
+    guard: ProfilerGuard
     code: UserCode
     lulls: Lulls
 
@@ -50,8 +50,10 @@ class Host(Protocol):
     def say(self, phase: str) -> None: ...
 
 
-def empty_recording(problem: str | None = None) -> Recording:
-    return Recording(torch_version=str(torch.__version__).partition("+")[0], problem=problem)
+def empty_recording(unmeasured_reason: str | None = None) -> Recording:
+    return Recording(
+        torch_version=str(torch.__version__).partition("+")[0], unmeasured_reason=unmeasured_reason
+    )
 
 
 class Recorder:
@@ -97,23 +99,23 @@ class Recorder:
         except OutOfSteps:
             pass
         except Unmeasurable as error:
-            recording.problem = str(error)
+            recording.unmeasured_reason = str(error)
             # The test still gets its result.
             for stepper in self._steppers:
                 if not stepper.done:
                     yield from stepper.once()
         except Exception as error:
-            recording.problem = f"a step raised {type(error).__name__}"
+            recording.unmeasured_reason = f"a step raised {type(error).__name__}"
             raise
         finally:
             recording.steps = self._stepper.done
-            recording.problem = recording.problem or self._conclude()
-        if self._explains and not recording.problem:
+            recording.unmeasured_reason = recording.unmeasured_reason or self._conclude()
+        if self._explains and not recording.unmeasured_reason:
             self._host.say("finding lines and modules")
             self._pacer = None
             self._stepper.limit = self.plan.max_steps or math.inf
             yield from explain.explain(
-                self.plan, self._stepper, recording, self._host.rivals, self._host.code
+                self.plan, self._stepper, recording, self._host.guard, self._host.code
             )
 
     def region(self, name: str) -> AbstractContextManager[object]:
@@ -136,7 +138,7 @@ class Recorder:
         if self.plan.device is None:  # the first step may have been the first to use it
             self._use(find_device(None))
         if self.plan.ranges:
-            yield from emit_ranges(self.plan, self._stepper, self._device, self._host.rivals)
+            yield from emit_ranges(self.plan, self._stepper, self._device, self._host.guard)
         # Before any warm-up, whose length varies, so that every process counts the same steps.
         if self._profile or self._device.has_kernels:
             with manual_gc() as self._collect:
@@ -173,7 +175,7 @@ class Recorder:
     def _profiled_pass(self) -> Steps[None]:
         self._host.say("profiling")
         recording = self.recording
-        profiler = Profiler(self.plan, self._device, self._host.rivals)
+        profiler = Profiler(self.plan, self._device, self._host.guard)
         cycles = yield from self._run_profiler(profiler)
         if self.plan.device is None and not any(map(self._device.was_used, cycles)):
             self._use(Device())
@@ -194,10 +196,10 @@ class Recorder:
                 "eagerly; call torch.compiler.reset() at the start of the test"
             )
         threaded = recording.threads > 1 or self._device.has_kernels
-        recording.notes += profiler.unseen.notes(torch_has_threads=threaded)
+        recording.notes += profiler.uncounted.notes(torch_has_threads=threaded)
         plan = leak_check_plan(cycles[-1])
         if plan and self._stepper.left >= plan.scheduled_steps + MIN_ROUNDS:
-            profiler = Profiler(plan, self._device, self._host.rivals)
+            profiler = Profiler(plan, self._device, self._host.guard)
             for trace in (yield from self._run_profiler(profiler)):
                 recording.leak_check = self._label(trace)
 
@@ -205,7 +207,7 @@ class Recorder:
         """Device time comes from a profile, and only now is the device warm."""
         self._host.say("profiling the warm device")
         self._stepper.rewind()
-        profiler = Profiler(self.plan.without_handlers(), self._device, self._host.rivals)
+        profiler = Profiler(self.plan.without_handlers(), self._device, self._host.guard)
         cycles = yield from self._retry_while_incomplete((yield from self._run_profiler(profiler)))
         self.recording.warm_cycles = [self._label(trace) for trace in cycles]
 
@@ -216,7 +218,7 @@ class Recorder:
         for _ in range(_RETRIES):
             if not lost or self._stepper.left < plan.scheduled_steps + MIN_ROUNDS:
                 break
-            again = yield from self._run_profiler(Profiler(plan, self._device, self._host.rivals))
+            again = yield from self._run_profiler(Profiler(plan, self._device, self._host.guard))
             if (now_lost := sum(map(count_lost_in_steps, again))) < lost:
                 cycles, lost = again, now_lost
         return cycles
@@ -240,15 +242,15 @@ class Recorder:
 
     def _timed_pass(self, pace: Pace, clock: Clock) -> Steps[None]:
         self._host.say("timing")
-        rivals = self._host.rivals
-        starts = rivals.starts
+        guard = self._host.guard
+        starts = guard.starts
         yield TIMING_BEGINS
         self._read_memory(clock)
         yield from pace(self._new_pacer(clock))
         self._read_memory(clock)
         self._recompiles.check(self._stepper.done)
-        if rivals.running or rivals.starts != starts:
-            raise Unmeasurable(RIVAL_PROFILER)
+        if guard.running or guard.starts != starts:
+            raise Unmeasurable(OTHER_PROFILER)
 
     def _read_memory(self, clock: Clock) -> None:
         if self._device.type == "cpu":

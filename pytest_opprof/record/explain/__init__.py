@@ -7,7 +7,7 @@ from pytest_opprof.record.explain.functions import profile_functions
 from pytest_opprof.record.explain.lines import profile_lines
 from pytest_opprof.record.explain.sites import find_sites
 from pytest_opprof.record.plan import Plan, Recording
-from pytest_opprof.record.profiler.guard import Rivals
+from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.steady import manual_gc, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 
@@ -22,11 +22,11 @@ def fewest_steps(plan: Plan) -> int:
 
 
 def explain(
-    plan: Plan, stepper: Stepper, recording: Recording, rivals: Rivals, code: UserCode
+    plan: Plan, stepper: Stepper, recording: Recording, guard: ProfilerGuard, code: UserCode
 ) -> Steps[None]:
     try:
         with torch_threads(plan.threads), manual_gc():
-            yield from _explain(plan, stepper, recording, rivals, code)
+            yield from _explain(plan, stepper, recording, guard, code)
     except OutOfSteps:
         pass
     except Exception as error:  # the figures are taken, and only their explanation is lost
@@ -38,14 +38,14 @@ def explain(
 
 
 def _explain(
-    plan: Plan, stepper: Stepper, recording: Recording, rivals: Rivals, code: UserCode
+    plan: Plan, stepper: Stepper, recording: Recording, guard: ProfilerGuard, code: UserCode
 ) -> Steps[None]:
     if len(recording.cycles[-1].events) > plan.active * _MOST_EVENTS_PER_STEP:
         recording.notes.append(
             f"lines and modules are not named in a step of over {_MOST_EVENTS_PER_STEP:,} events"
         )
     else:
-        recording.sites = yield from find_sites(stepper, rivals, code)
+        recording.sites = yield from find_sites(stepper, guard, code)
     if recording.timing:
         quick = recording.timing.wall_us[-1] < _SLOW_STEP_US
         steps = 3 if quick and stepper.left > 3 else 1

@@ -21,7 +21,7 @@ from pytest_opprof.record import dynamo
 from pytest_opprof.record.explain.code import Owner, UserCode
 from pytest_opprof.record.private import TorchDispatchMode, visible_custom_ops
 from pytest_opprof.record.profiler.events import read_profile
-from pytest_opprof.record.profiler.guard import Rivals
+from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.profiler.quiet import quiet_profiler_logs
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.trace import labels
@@ -32,9 +32,9 @@ __tracebackhide__ = True
 _MODULE_METHODS = ("forward", "_call_impl")
 
 
-def find_sites(stepper: Stepper, rivals: Rivals, code: UserCode) -> Steps[Marked | None]:
+def find_sites(stepper: Stepper, guard: ProfilerGuard, code: UserCode) -> Steps[Marked | None]:
     marker = _Marker(code)
-    starts = rivals.starts
+    starts = guard.starts
     stepper.prepare()
     profile = torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
@@ -42,23 +42,23 @@ def find_sites(stepper: Stepper, rivals: Rivals, code: UserCode) -> Steps[Marked
     running = ExitStack()
 
     def stop() -> None:
-        rivals.give_way = None
-        with rivals.ours(), warnings.catch_warnings():
+        guard.give_way = None
+        with guard.ours(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             running.close()
 
     with quiet_profiler_logs(), visible_custom_ops():
         try:
-            with rivals.ours(), warnings.catch_warnings():
+            with guard.ours(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 running.enter_context(profile)
-            rivals.give_way = stop
+            guard.give_way = stop
             running.enter_context(record_function(labels.STEP))
             with dynamo.eager_for_now(), marker:
                 yield from stepper.run()
         finally:
             stop()
-    return Marked(read_profile(profile), list(marker.sites)) if rivals.starts == starts else None
+    return Marked(read_profile(profile), list(marker.sites)) if guard.starts == starts else None
 
 
 class _Marker(TorchDispatchMode):

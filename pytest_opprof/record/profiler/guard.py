@@ -19,7 +19,7 @@ _STARTS = ("_prepare_profiler", "_enable_profiler")
 _STOPS = ("_disable_profiler",)
 
 
-class Rivals:
+class ProfilerGuard:
     def __init__(self) -> None:
         self.starts = 0
         #: Called just before another profiler starts, so that ours can stop first.

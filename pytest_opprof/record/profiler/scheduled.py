@@ -15,55 +15,55 @@ from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.dynamo import mark_graph_breaks
 from pytest_opprof.record.plan import Plan, Unmeasurable
 from pytest_opprof.record.private import visible_custom_ops
-from pytest_opprof.record.profiler.guard import Rivals
+from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.profiler.quiet import quiet_profiler_logs
-from pytest_opprof.record.profiler.uncounted import Unseen
+from pytest_opprof.record.profiler.uncounted import UncountedWork
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.trace import labels
 from pytest_opprof.trace.model import Kind, Trace
 
 __tracebackhide__ = True
 
-RIVAL_PROFILER = (
+OTHER_PROFILER = (
     "another profiler was running, and torch allows one at a time. Remove it, or pass its "
     "options through perf(profiler={...})"
 )
 
 
 class Profiler:
-    def __init__(self, plan: Plan, device: Device, rivals: Rivals) -> None:
+    def __init__(self, plan: Plan, device: Device, guard: ProfilerGuard) -> None:
         self._plan = plan
         self._device = device
-        self._rivals = rivals
+        self._guard = guard
         self._cycles: list[Trace] = []
         self._running = ExitStack()
         self._step_range = ExitStack()
         self._stopped = False
         self._error: Exception | None = None
         self._profile: Any = None
-        self.unseen = Unseen()
+        self.uncounted = UncountedWork()
 
     def run(self, stepper: Stepper, between_steps: Callable[[], None]) -> Steps[list[Trace]]:
-        if self._rivals.running:
-            raise Unmeasurable(RIVAL_PROFILER)
+        if self._guard.running:
+            raise Unmeasurable(OTHER_PROFILER)
         python_profiler = sys.getprofile()
         with quiet_profiler_logs(), visible_custom_ops():
             try:
                 with self._our_call():
                     profile = self._profile = self._running.enter_context(self._create())
-                self._rivals.give_way = self._stop
+                self._guard.give_way = self._stop
                 for _ in range(self._plan.scheduled_steps):
                     stepper.prepare()
                     between_steps()
                     self._device.synchronize()
-                    self.unseen.step_begins()
+                    self.uncounted.step_begins()
                     # torch's own step range would take in the setup and this loop.
                     self._step_range.enter_context(record_function(labels.STEP))
                     yield from stepper.run()
                     self._step_range.close()
-                    self.unseen.step_ends()
+                    self.uncounted.step_ends()
                     if self._stopped:
-                        raise Unmeasurable(RIVAL_PROFILER)
+                        raise Unmeasurable(OTHER_PROFILER)
                     self._device.synchronize()
                     with self._our_call():
                         profile.step()
@@ -90,7 +90,7 @@ class Profiler:
     def unprofiled(self) -> Iterator[None]:
         """Drops operators only: switching a device's tracing off would lose kernel time."""
         toggle = getattr(self._profile, "toggle_collection_dynamic", None)
-        if toggle is None or not self._rivals.collecting:
+        if toggle is None or not self._guard.collecting:
             yield
             return
         cpu = [torch.profiler.ProfilerActivity.CPU]
@@ -122,14 +122,14 @@ class Profiler:
 
     def _stop(self) -> None:
         self._stopped = True
-        self._rivals.give_way = None
+        self._guard.give_way = None
         self._step_range.close()
         with self._our_call():
             self._running.close()
 
     @contextmanager
     def _our_call(self) -> Iterator[None]:
-        with self._rivals.ours(), warnings.catch_warnings():
+        with self._guard.ours(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
 

@@ -13,7 +13,7 @@ from pytest_opprof.record.timing.clock import Clock
 _BUSY_SHARE = 0.3
 
 
-class Unseen:
+class UncountedWork:
     def __init__(self) -> None:
         self._wall_ns = self._threads_ns = 0
         self._finished_children_s = 0.0

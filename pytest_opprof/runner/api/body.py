@@ -14,18 +14,20 @@ from pytest_opprof.runner.api.fixture import Opprof
 from pytest_opprof.runner.config.marker import is_perf_test, uses_fixture
 
 if TYPE_CHECKING:
-    from pytest_opprof.runner.worker.measurer import Meter
+    from pytest_opprof.runner.worker.measurer import Measurer
 
 __tracebackhide__ = True
 
 
 @contextmanager
-def measured_body(item: pytest.Item, meters: Callable[[pytest.Item], Meter]) -> Iterator[None]:
+def measured_body(
+    item: pytest.Item, measurers: Callable[[pytest.Item], Measurer]
+) -> Iterator[None]:
     if not isinstance(item, pytest.Function) or uses_fixture(item) or not is_perf_test(item):
         yield
         return
     body = item.obj
-    opprof = Opprof(item, meters(item))
+    opprof = Opprof(item, measurers(item))
 
     @functools.wraps(body)
     def repeated(*args: Any, **kwargs: Any) -> Any:

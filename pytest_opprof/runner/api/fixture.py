@@ -1,4 +1,4 @@
-"""The `opprof` fixture's interface. With --opprof it hands the steps to a meter."""
+"""The `opprof` fixture's interface. With --opprof it hands the steps to a measurer."""
 
 from __future__ import annotations
 
@@ -20,31 +20,31 @@ from pytest_opprof.runner.config.marker import Options, is_perf_test, options_fo
 from pytest_opprof.runner.failing import fail
 
 if TYPE_CHECKING:
-    from pytest_opprof.runner.worker.measurer import Meter
+    from pytest_opprof.runner.worker.measurer import Measurer
 
 __tracebackhide__ = True
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-#: Present when this process measures. Gives each test's meter.
-METERS: pytest.StashKey[Callable[[pytest.Item], Meter]] = pytest.StashKey()
+#: Present when this process measures. Gives each test's measurer.
+MEASURERS: pytest.StashKey[Callable[[pytest.Item], Measurer]] = pytest.StashKey()
 
 
 class Opprof:
     """Measures steps under --opprof, and runs each once without it."""
 
-    def __init__(self, item: pytest.Item, meter: Meter | None) -> None:
+    def __init__(self, item: pytest.Item, measurer: Measurer | None) -> None:
         self._item = item
         opted_out = item.get_closest_marker("perf") is not None and not is_perf_test(item)
-        self._meter = None if opted_out else meter
+        self._measurer = None if opted_out else measurer
         self._names: list[str | None] = []
         self._inside = False
 
     @property
     def enabled(self) -> bool:
         """Whether this test is being measured."""
-        return self._meter is not None
+        return self._measurer is not None
 
     def __call__(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Measures `fn(*args, **kwargs)` and returns the first call's result."""
@@ -118,8 +118,8 @@ class Opprof:
         options = self._options(name, setup, overrides)
         stepper = LoopStepper(itertools.count() if items is None else items, setup)
         loop = pausing_coverage(self._run(name, options, stepper))
-        if self._meter is not None:
-            self._meter.close_later(loop)
+        if self._measurer is not None:
+            self._measurer.close_later(loop)
         return loop
 
     def load(
@@ -135,25 +135,25 @@ class Opprof:
             self._refuse(f"load takes the path of a trace, not a {type(path).__name__}")
         options = self._options(name, None, overrides)
         self._refuse_nesting()
-        if self._meter is not None and options.enabled:
-            self._meter.load(
+        if self._measurer is not None and options.enabled:
+            self._measurer.load(
                 name, options, Path(path), [lanes] if isinstance(lanes, str) else lanes
             )
-        elif self._meter is not None:
-            self._meter.opted_out = True
+        elif self._measurer is not None:
+            self._measurer.opted_out = True
         return self._measurement(name, options, None)
 
     def region(self, name: str) -> AbstractContextManager[object]:
         """Labels part of a step in the trace and the report."""
-        return self._meter.region(str(name)) if self._meter else nullcontext()
+        return self._measurer.region(str(name)) if self._measurer else nullcontext()
 
     def paused(self) -> AbstractContextManager[object]:
         """Leaves part of a step out of both time and work."""
-        return self._meter.paused() if self._meter else nullcontext()
+        return self._measurer.paused() if self._measurer else nullcontext()
 
     def unprofiled(self) -> AbstractContextManager[object]:
         """Switches the collection of operators off for part of a step. Its time still counts."""
-        return self._meter.unprofiled() if self._meter else nullcontext()
+        return self._measurer.unprofiled() if self._measurer else nullcontext()
 
     def _options(self, name: str | None, setup: object, overrides: dict[str, Any]) -> Options:
         if setup is not None:
@@ -166,7 +166,9 @@ class Opprof:
                 f"there is already {what}; give each its own, as in opprof.measure(fn, name=...)"
             )
         self._names.append(name)
-        return options_for(self._item, self._meter.defaults if self._meter else None, overrides)
+        return options_for(
+            self._item, self._measurer.defaults if self._measurer else None, overrides
+        )
 
     def _complete(
         self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None = None
@@ -176,10 +178,10 @@ class Opprof:
         return self._measurement(name, options, stepper.first_result)
 
     def _measurement(self, name: str | None, options: Options, result: object) -> Measurement:
-        if self._meter is None or not options.enabled:
+        if self._measurer is None or not options.enabled:
             why = "run with --opprof, or read figures under `if opprof.enabled:`"
             return Measurement(result, {}, why)
-        return Measurement(result, *self._meter.figures(name))
+        return Measurement(result, *self._measurer.figures(name))
 
     def _run(
         self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None = None
@@ -187,11 +189,11 @@ class Opprof:
         self._refuse_nesting()
         self._inside = True
         try:
-            if self._meter is not None and options.enabled:
-                yield from self._meter.measure(name, options, stepper, reference)
+            if self._measurer is not None and options.enabled:
+                yield from self._measurer.measure(name, options, stepper, reference)
             else:
-                if self._meter is not None:
-                    self._meter.opted_out = True
+                if self._measurer is not None:
+                    self._measurer.opted_out = True
                 for side in filter(None, (stepper, reference)):
                     yield from side.once()
         finally:

@@ -24,7 +24,7 @@ class Collected(Struct):
     errors: int = 0
 
 
-class Census:
+class CollectedTests:
     """Notes what exists, in whichever process collects."""
 
     def __init__(self) -> None:
@@ -68,19 +68,19 @@ class Pruner:
         self,
         config: pytest.Config,
         store: Store,
-        census: Census,
+        collection: CollectedTests,
         own_machines: Callable[[], Collection[str]],
         used_devices: Collection[str],
     ) -> None:
         self._used_devices = used_devices
         self._config = config
         self._store = store
-        self._census = census
+        self._collection = collection
         self._own_machines = own_machines
         self._lines: list[str] = []
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        collected = self._census.collected
+        collected = self._collection.collected
         if (why := self._obstacle(session, collected)) or collected is None:
             self._lines.append(f"opprof: nothing was pruned, because {why}")
             return

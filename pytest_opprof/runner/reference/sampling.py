@@ -13,20 +13,20 @@ from pytest_opprof.runner.reference.interleave import run_pair
 from pytest_opprof.runner.replicas.pool import Pool
 from pytest_opprof.runner.replicas.process import ReplicaError
 from pytest_opprof.runner.replicas.protocol import Done, Run
-from pytest_opprof.runner.worker.measured import Take
-from pytest_opprof.runner.worker.sampling import THIS_SIDE, Case, add_sample
+from pytest_opprof.runner.worker.measured import Measured
+from pytest_opprof.runner.worker.sampling import THIS_SIDE, PendingVerdict, add_sample
 
 OTHER_SIDE = "the other side"
 _EXTRA_LAPS = 3
 
 
 def compare_sides(
-    cases: Sequence[Case], pool: Pool, timeout_s: float, say: Callable[[str], None]
+    cases: Sequence[PendingVerdict], pool: Pool, timeout_s: float, say: Callable[[str], None]
 ) -> None:
     """Adds pairs to each case's evidence while the judge wants them."""
     for case in cases:
         evidence = case.evidence
-        if evidence.problem or evidence.fault:
+        if evidence.unmeasured_reason or evidence.input_error:
             continue
         evidence.paired = True
         for number in _pairs_to_run(case):
@@ -35,12 +35,12 @@ def compare_sides(
                 _add_pair(case, cases, number, pool, timeout_s)
             except ReplicaError as error:
                 if evidence.baseline is None:
-                    evidence.problem = str(error)
+                    evidence.unmeasured_reason = str(error)
                 else:
                     evidence.replica_problem = str(error)
 
 
-def _pairs_to_run(case: Case) -> Iterator[int]:
+def _pairs_to_run(case: PendingVerdict) -> Iterator[int]:
     evidence = case.evidence
     yield 1
     yield from _new_pairs(case)
@@ -55,12 +55,14 @@ def _pairs_to_run(case: Case) -> Iterator[int]:
         yield from _new_pairs(case)  # a lap can reopen a question that was closed
 
 
-def _new_pairs(case: Case) -> Iterator[int]:
+def _new_pairs(case: PendingVerdict) -> Iterator[int]:
     while case.evidence.baseline and decide(case.evidence, case.rules).wants_process:
         yield case.evidence.replicates + 1
 
 
-def _add_pair(case: Case, cases: Sequence[Case], number: int, pool: Pool, timeout_s: float) -> None:
+def _add_pair(
+    case: PendingVerdict, cases: Sequence[PendingVerdict], number: int, pool: Pool, timeout_s: float
+) -> None:
     evidence = case.evidence
     first = evidence.baseline is None
     timed = bool(evidence.record.samples)
@@ -83,7 +85,7 @@ def _add_pair(case: Case, cases: Sequence[Case], number: int, pool: Pool, timeou
     if timed:
         if failure := done[this].failure:
             raise ReplicaError(f"in a replica the test {failure}")
-        own = next(iter(done[this].takes), None)
+        own = next(iter(done[this].measured), None)
         if case.read_the_same_file(own):
             case.rules = replace(case.rules, runs=1)
         add_sample(evidence, own)
@@ -107,23 +109,23 @@ def _fold_last_into(number: int, evidence: Evidence) -> None:
             samples[index] = joined(samples[index], last)
 
 
-def _other_take(case: Case, done: Done, *, first: bool) -> Take | None:
+def _other_take(case: PendingVerdict, done: Done, *, first: bool) -> Measured | None:
     evidence = case.evidence
     if done.leak:
         evidence.baseline = None
-        evidence.fault = (
+        evidence.input_error = (
             f"the other side imported {done.leak} from this checkout, so the code would be "
             "compared with itself. Remove the absolute path that leads there, or give the other "
             "side its own environment with --opprof-against-python"
         )
         return None
-    if first and (done.absent or not (done.takes or done.failure)):
+    if first and (done.absent or not (done.measured or done.failure)):
         what = "test" if done.absent else "measurement"
         evidence.missing = f"the other side has no such {what}"
         return None
-    if done.failure or not done.takes:
+    if done.failure or not done.measured:
         raise ReplicaError(f"on the other side the test {done.failure or 'measured nothing'}")
-    take = done.takes[0]
-    if reason := take.problem or take.fault:
+    take = done.measured[0]
+    if reason := take.unmeasured_reason or take.input_error:
         raise ReplicaError(f"on the other side: {reason}")
     return take

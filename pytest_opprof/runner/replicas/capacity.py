@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_opprof.judge.evidence import DEFAULT_RUNS
-from pytest_opprof.runner.worker.measured import Take
+from pytest_opprof.runner.worker.measured import Measured
 
 # A CPU's processes differ enough that five miss many a slowdown of a quarter.
 _AMPLE_RUNS = 9
@@ -18,17 +18,17 @@ _SHARE_OF_MEMORY = 0.75
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def default_runs(take: Take) -> int:
+def default_runs(take: Measured) -> int:
     """For a comparison with a stored baseline: more processes where they help and are cheap."""
     return _AMPLE_RUNS if _worth_more(take) and _has_room_for(_AMPLE_RUNS) else DEFAULT_RUNS
 
 
-def laps(take: Take, runs: int) -> int:
+def laps(take: Measured, runs: int) -> int:
     """How often the replicas may go round again. It takes time, but no memory."""
     return _LAPS if _worth_more(take) and runs > 1 else 0
 
 
-def _worth_more(take: Take) -> bool:
+def _worth_more(take: Measured) -> bool:
     helps = take.record.conditions.device == "cpu" and not take.from_file
     return helps and bool(take.figures.get("wall_us", 0) <= _SLOWEST_CHEAP_STEP_US)
 

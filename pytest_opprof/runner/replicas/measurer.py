@@ -1,4 +1,4 @@
-"""A replica's meter: it times what the parent asks for, and runs any other step once."""
+"""A replica's measurer: it times what the parent asks for, and runs any other step once."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from pytest_opprof.record.explain.code import UserCode
-from pytest_opprof.record.profiler.guard import Rivals
+from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.recorder import Recorder
 from pytest_opprof.record.steady import pinned_to
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.timing.lulls import Lulls
 from pytest_opprof.record.timing.pacing import Pacer
 from pytest_opprof.runner.config.marker import Options
-from pytest_opprof.runner.replicas.protocol import Known, Run, Start, Turn, Waiting
-from pytest_opprof.runner.worker.measurer import Meter
+from pytest_opprof.runner.replicas.protocol import MeasurementRequest, Run, Start, Turn, Waiting
+from pytest_opprof.runner.worker.measurer import Measurer
 
 
 class UnderParent:
     """The parent holds the device lock and reports progress."""
 
-    def __init__(self, rivals: Rivals, root: Path) -> None:
-        self.rivals = rivals
+    def __init__(self, guard: ProfilerGuard, root: Path) -> None:
+        self.guard = guard
         self.code = UserCode(root)
         self.lulls = Lulls()
 
@@ -36,7 +36,7 @@ class UnderParent:
         pass
 
 
-class ReplicaMeter(Meter):
+class ReplicaMeasurer(Measurer):
     def __init__(
         self, start: Start, request: Run, host: UnderParent, wait: Callable[[Waiting], object]
     ) -> None:
@@ -83,11 +83,11 @@ class ReplicaMeter(Meter):
             super().load(name, options, path, lanes)
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
-        own = self.takes[name].figures if name in self.takes else {}
+        own = self.measured[name].figures if name in self.measured else {}
         parents = self._known[name].figures if name in self._known else {}
         return {**parents, **own}, "only one side has this measurement"
 
-    def _pace(self, known: Known, pacer: Pacer) -> Steps[None]:
+    def _pace(self, known: MeasurementRequest, pacer: Pacer) -> Steps[None]:
         yield from pacer.warm_up(known.warm_steps)
         if not self._request.in_turns:
             yield from pacer.run()

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from pytest_opprof.runner.reference.redirect import Roots
-from pytest_opprof.runner.worker.measured import Take
+from pytest_opprof.runner.worker.measured import Measured
 
 # Marks our lines, since an interpreter may print others while it starts.
 _MARK = b"opprof:"
@@ -28,7 +28,7 @@ class Start(Struct):
     roots: Roots | None = None  # on the other side of a paired run
 
 
-class Known(Struct):
+class MeasurementRequest(Struct):
     """A measurement that the parent has taken."""
 
     name: str | None
@@ -43,7 +43,7 @@ class Known(Struct):
 
 class Run(Struct, tag=True):
     test: str
-    known: list[Known]
+    known: list[MeasurementRequest]
     profile: bool = False
     in_turns: bool = False  # wait for a Turn before each round
     patience_s: float = 0.0  # how long to wait for a calm core
@@ -72,7 +72,7 @@ class Waiting(Struct, tag=True):
 
 
 class Done(Struct, tag=True):
-    takes: list[Take] = []
+    measured: list[Measured] = []
     failure: str | None = None
     absent: bool = False  # there is no such test
     leak: str | None = None  # a module that came from the wrong side

@@ -13,7 +13,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from pytest_opprof.runner.api.body import measured_body
-from pytest_opprof.runner.api.fixture import METERS
+from pytest_opprof.runner.api.fixture import MEASURERS
 from pytest_opprof.runner.ids import stable_id
 from pytest_opprof.runner.reference.redirect import Redirect
 from pytest_opprof.runner.replicas import protocol
@@ -21,7 +21,7 @@ from pytest_opprof.runner.replicas.protocol import Done, Ready, Request, Run, St
 from pytest_opprof.runner.replicas.startup import HeldCollections
 
 if TYPE_CHECKING:
-    from pytest_opprof.runner.worker.measurer import Meter
+    from pytest_opprof.runner.worker.measurer import Measurer
 
 # The parent's arguments are reused, less whatever would write a file, ask a question, start
 # workers or drop a test.
@@ -75,7 +75,7 @@ class _Session:
         self._redirect = Redirect(start.roots) if start.roots else None
         if self._redirect:
             sys.meta_path.insert(0, self._redirect)
-        self._meter: Meter | None = None
+        self._measurer: Measurer | None = None
         self._reports: list[pytest.TestReport] = []
         self._collection_errors: dict[str, str] = {}
 
@@ -91,7 +91,7 @@ class _Session:
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
         config.args[:] = [file for file in self._start.files if os.path.exists(file)]
-        config.stash[METERS] = self._meter_for
+        config.stash[MEASURERS] = self._measurer_for
         return (yield)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -107,18 +107,18 @@ class _Session:
         # Only now, as in the parent: the project's own set-up may decide which torch is imported.
         from pytest_opprof.record.devices import release_memory
         from pytest_opprof.record.dynamo import preload
-        from pytest_opprof.record.profiler.guard import Rivals
-        from pytest_opprof.runner.replicas.measurer import ReplicaMeter, UnderParent
+        from pytest_opprof.record.profiler.guard import ProfilerGuard
+        from pytest_opprof.runner.replicas.measurer import ReplicaMeasurer, UnderParent
 
         if self._start.preload:
             preload()
         self._collections.resume()
         items = {stable_id(item): item for item in session.items}
-        with closing(Rivals()) as rivals:
-            host = UnderParent(rivals, session.config.rootpath)
+        with closing(ProfilerGuard()) as guard:
+            host = UnderParent(guard, session.config.rootpath)
             protocol.send(self._replies, Ready())
             while isinstance(request := protocol.receive(self._requests, Request), Run):
-                self._meter = ReplicaMeter(self._start, request, host, self._wait)
+                self._measurer = ReplicaMeasurer(self._start, request, host, self._wait)
                 done = self._run(request.test, items.get(request.test))
                 release_memory()
                 done.leak = self._redirect.leak() if self._redirect else None
@@ -137,12 +137,12 @@ class _Session:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        with closing(self._meter_for(item)), measured_body(item, self._meter_for):
+        with closing(self._measurer_for(item)), measured_body(item, self._measurer_for):
             return (yield)
 
-    def _meter_for(self, item: pytest.Item) -> Meter:
-        assert self._meter is not None
-        return self._meter
+    def _measurer_for(self, item: pytest.Item) -> Measurer:
+        assert self._measurer is not None
+        return self._measurer
 
     def _wait(self, waiting: Waiting) -> object:
         protocol.send(self._replies, waiting)
@@ -163,7 +163,7 @@ class _Session:
         for report in self._reports:
             if not report.passed:
                 return Done(failure=f"{report.outcome} ({_gist(report)})")
-        return Done(list(self._meter_for(item).takes.values()))
+        return Done(list(self._measurer_for(item).measured.values()))
 
 
 def _gist(report: pytest.TestReport | pytest.CollectReport) -> str:

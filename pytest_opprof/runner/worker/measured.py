@@ -22,20 +22,22 @@ from pytest_opprof.trace.packing import join, pack
 from pytest_opprof.trace.sites import PythonTime
 
 
-class Take(Struct):
+class Measured(Struct):
     record: Record  # with this process's one sample, if it was timed
     lock_name: str = "cpu"
     reference: Timing | None = None
     warm_steps: int | None = None
     figures: dict[str, Any] = {}  # what the test may read
     trace: bytes = b""
-    problem: str | None = None
-    fault: str | None = None
+    unmeasured_reason: str | None = None
+    input_error: str | None = None
     notes: list[str] = []
     from_file: bool = False
 
 
-def make_take(name: str | None, plan: Plan, recording: Recording, *, work_only: bool) -> Take:
+def from_recording(
+    name: str | None, plan: Plan, recording: Recording, *, work_only: bool
+) -> Measured:
     threads = plan.threads if work_only else recording.threads
     record = Record(
         name,
@@ -44,25 +46,25 @@ def make_take(name: str | None, plan: Plan, recording: Recording, *, work_only: 
         Work({}),
         [recording.timing] if recording.timing else [],
     )
-    take = Take(record, recording.lock_name, recording.reference, recording.warm_steps)
-    take.problem, take.notes = recording.problem, list(recording.notes)
+    measured = Measured(record, recording.lock_name, recording.reference, recording.warm_steps)
+    measured.unmeasured_reason, measured.notes = recording.unmeasured_reason, list(recording.notes)
     if recording.sites:
         attribute(recording.cycles, recording.sites)
     if recording.cycles:
-        take.trace = pack_for_report(join(recording.cycles))
-    if recording.cycles and not take.problem:
+        measured.trace = pack_for_report(join(recording.cycles))
+    if recording.cycles and not measured.unmeasured_reason:
         try:
-            _count(take, plan, recording)
+            _count(measured, plan, recording)
         except IncompleteProfile as error:
-            take.problem = str(error)
+            measured.unmeasured_reason = str(error)
         except FormulaError as error:
-            take.fault = str(error)
-    if recording.timing and not take.problem:
-        add_times(take)
-    return take
+            measured.input_error = str(error)
+    if recording.timing and not measured.unmeasured_reason:
+        add_times(measured)
+    return measured
 
 
-def describe_own_fault(error: Exception) -> str:
+def describe_own_error(error: Exception) -> str:
     """A bug of ours fails the test with its traceback, and must still leave a result."""
     return f"pytest-opprof itself raised {type(error).__name__}; please report the traceback"
 
@@ -71,23 +73,23 @@ def pack_for_report(trace: Trace) -> bytes:
     return pack(trim(trace))
 
 
-def add_counts(take: Take, counted: Counted) -> None:
-    work = take.record.work = counted.work
-    take.notes += counted.notes
-    take.figures |= {name: count.median for name, count in work.counts.items()}
-    take.figures |= {"ops": counted.op_calls, "uncounted": work.uncounted}
+def add_counts(measured: Measured, counted: Counted) -> None:
+    work = measured.record.work = counted.work
+    measured.notes += counted.notes
+    measured.figures |= {name: count.median for name, count in work.counts.items()}
+    measured.figures |= {"ops": counted.op_calls, "uncounted": work.uncounted}
 
 
-def add_times(take: Take) -> None:
-    (timing,) = take.record.samples
+def add_times(measured: Measured) -> None:
+    (timing,) = measured.record.samples
     for metric in ("time_us", "wall_us"):
-        take.figures[metric] = median(steps_us(timing, metric))
-    if take.reference:
-        times_us = (steps_us(side, "wall_us") for side in (take.reference, timing))
-        take.figures["speedup"] = median(map(operator.truediv, *times_us))
+        measured.figures[metric] = median(steps_us(timing, metric))
+    if measured.reference:
+        times_us = (steps_us(side, "wall_us") for side in (measured.reference, timing))
+        measured.figures["speedup"] = median(map(operator.truediv, *times_us))
 
 
-def _count(take: Take, plan: Plan, recording: Recording) -> None:
+def _count(measured: Measured, plan: Plan, recording: Recording) -> None:
     counted = count_work(
         recording.cycles,
         has_kernels=recording.has_kernels,
@@ -105,7 +107,7 @@ def _count(take: Take, plan: Plan, recording: Recording) -> None:
         cycles = recording.warm_cycles
         warm = count_work(cycles, has_kernels=True, has_memory=False) if cycles else counted
         recording.timing.device_us = warm.device_us
-    add_counts(take, counted)
+    add_counts(measured, counted)
 
 
 def _rows(times: list[PythonTime]) -> list[Row]:

@@ -19,18 +19,18 @@ from pytest_opprof.record.timing.pacing import Pacer
 from pytest_opprof.runner.config.arguments import InvalidArgument, check_name
 from pytest_opprof.runner.config.marker import Options
 from pytest_opprof.runner.failing import fail
-from pytest_opprof.runner.worker.loading import load_take
-from pytest_opprof.runner.worker.measured import Take, describe_own_fault, make_take
+from pytest_opprof.runner.worker.loading import from_trace_file
+from pytest_opprof.runner.worker.measured import Measured, describe_own_error, from_recording
 
 __tracebackhide__ = True
 
 
-class Meter:
+class Measurer:
     def __init__(
         self, test: str, host: Host, defaults: Mapping[str, Any], *, work_only: bool
     ) -> None:
         self.defaults = defaults
-        self.takes: dict[str | None, Take] = {}
+        self.measured: dict[str | None, Measured] = {}
         self.options: dict[str | None, Options] = {}
         self.opted_out = False  # some measurement was given enabled=False
         self._test = test
@@ -58,13 +58,13 @@ class Meter:
 
     def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
         name = self._begin(name, options)
-        self.takes[name] = load_take(name, path, lanes, work_only=self._work_only)
+        self.measured[name] = from_trace_file(name, path, lanes, work_only=self._work_only)
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
         """What the test may read, and why anything else is missing."""
-        take = self.takes[name]
+        measured = self.measured[name]
         why = "--opprof-work-only skips timing" if self._work_only else "it was not recorded"
-        return take.figures, take.fault or take.problem or why
+        return measured.figures, measured.input_error or measured.unmeasured_reason or why
 
     def region(self, name: str) -> AbstractContextManager[object]:
         return self._recorder.region(name) if self._recorder else nullcontext()
@@ -90,11 +90,15 @@ class Meter:
             yield from recorder.run()
         finally:
             self._recorder = None
-            take = functools.partial(make_take, name, recorder.plan, work_only=self._work_only)
+            measured = functools.partial(
+                from_recording, name, recorder.plan, work_only=self._work_only
+            )
             try:
-                self.takes[name] = take(recorder.recording)
+                self.measured[name] = measured(recorder.recording)
             except Exception as fault:
-                self.takes[name] = replace(take(empty_recording()), fault=describe_own_fault(fault))
+                self.measured[name] = replace(
+                    measured(empty_recording()), input_error=describe_own_error(fault)
+                )
                 raise
 
     def _begin(self, name: str | None, options: Options) -> str | None:

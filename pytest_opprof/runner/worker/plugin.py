@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_opprof.runner.api.fixture import METERS
+from pytest_opprof.runner.api.fixture import MEASURERS
 from pytest_opprof.runner.config.marker import is_perf_test
 from pytest_opprof.runner.config.settings import Settings
 from pytest_opprof.runner.outcome import ATTRIBUTE
@@ -16,13 +16,13 @@ from pytest_opprof.runner.worker.progress import Progress
 from pytest_opprof.store.folder import Stored
 
 if TYPE_CHECKING:
-    from pytest_opprof.runner.worker.measurer import Meter
-    from pytest_opprof.runner.worker.session import Bench
+    from pytest_opprof.runner.worker.measurer import Measurer
+    from pytest_opprof.runner.worker.session import WorkerSession
 
 __tracebackhide__ = True
 
 
-class Gate:
+class WorkerPlugin:
     def __init__(
         self, config: pytest.Config, settings: Settings, load: Callable[[str], dict[str, Stored]]
     ) -> None:
@@ -30,36 +30,36 @@ class Gate:
         self._settings = settings
         self._load = load
         self._progress = Progress(quiet=config.get_verbosity() < -1)
-        self._bench: Bench | None = None
-        config.stash[METERS] = self._meter_for
+        self._session: WorkerSession | None = None
+        config.stash[MEASURERS] = self._measurer_for
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self._config.option.collectonly and any(map(is_perf_test, session.items)):
-            self._open_bench(session)
+            self._open_session(session)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        if self._bench is None:
+        if self._session is None:
             return (yield)
-        with self._bench.setting_up():
+        with self._session.setting_up():
             return (yield)
 
     # Innermost, so that other plugins' wrappers see a verdict as the test's own failure.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         try:
-            if self._bench is None:
+            if self._session is None:
                 yield
             else:
-                with self._bench.calling(item):
+                with self._session.calling(item):
                     yield
         except BaseException as error:
-            if self._bench is not None:
-                self._bench.conclude(item, error)
+            if self._session is not None:
+                self._session.conclude(item, error)
             raise
-        if self._bench is not None:
-            self._bench.conclude(item, None)
+        if self._session is not None:
+            self._session.conclude(item, None)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -67,27 +67,27 @@ class Gate:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         # Teardown is reported once per attempt. The call is reported again for every subtest.
-        if call.when == "teardown" and self._bench and (outcome := self._bench.finish_test()):
+        if call.when == "teardown" and self._session and (outcome := self._session.finish_test()):
             setattr(report, ATTRIBUTE, outcome)
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        if self._bench is not None:
-            with closing(self._bench):
-                self._bench = None
+        if self._session is not None:
+            with closing(self._session):
+                self._session = None
 
     def pytest_unconfigure(self) -> None:
         self.pytest_sessionfinish()
         self._progress.close()
 
-    def _meter_for(self, item: pytest.Item) -> Meter:
-        return self._open_bench(item.session).meter_for(item)
+    def _measurer_for(self, item: pytest.Item) -> Measurer:
+        return self._open_session(item.session).measurer_for(item)
 
-    def _open_bench(self, session: pytest.Session) -> Bench:
-        if self._bench is None:
+    def _open_session(self, session: pytest.Session) -> WorkerSession:
+        if self._session is None:
             # Imports torch, which an xdist controller never needs.
-            from pytest_opprof.runner.worker.session import Bench
+            from pytest_opprof.runner.worker.session import WorkerSession
 
-            self._bench = Bench(session, self._settings, self._load, self._progress)
-        return self._bench
+            self._session = WorkerSession(session, self._settings, self._load, self._progress)
+        return self._session

@@ -14,8 +14,8 @@ from pytest_opprof.judge.verdict import Decision, decide
 from pytest_opprof.model.timing import joined, revisited
 from pytest_opprof.runner.replicas.pool import Pool
 from pytest_opprof.runner.replicas.process import ReplicaError
-from pytest_opprof.runner.replicas.protocol import Known, Run
-from pytest_opprof.runner.worker.measured import Take
+from pytest_opprof.runner.replicas.protocol import MeasurementRequest, Run
+from pytest_opprof.runner.worker.measured import Measured
 from pytest_opprof.store.folder import Stored
 from pytest_opprof.store.matching import find_baseline
 
@@ -28,30 +28,30 @@ _THRIFTY_RUNS = 3
 
 
 @dataclass
-class Case:
+class PendingVerdict:
     """One measurement on its way to a verdict."""
 
-    take: Take
+    take: Measured
     evidence: Evidence
     rules: Rules
-    other_take: Take | None = None  # the other side's first, in a paired run
+    other_take: Measured | None = None  # the other side's first, in a paired run
     best_probe_us: float | None = None  # a replica may not yet have seen the core at full speed
     thrifty: bool = False  # it need not use all of its runs
 
     @classmethod
-    def open(cls, test: str, take: Take, rules: Rules) -> Case:
+    def open(cls, test: str, take: Measured, rules: Rules) -> PendingVerdict:
         evidence = Evidence(
             test=test,
             record=replace(take.record, samples=list(take.record.samples)),
             references=[take.reference] if take.reference else [],
-            problem=take.problem,
-            fault=take.fault,
+            unmeasured_reason=take.unmeasured_reason,
+            input_error=take.input_error,
             notes=list(take.notes),
             from_files=take.from_file,
         )
         return cls(take, evidence, rules)
 
-    def add(self, take: Take | None, number: int) -> None:
+    def add(self, take: Measured | None, number: int) -> None:
         """Takes in what replica `number` measured, for the first time or again."""
         evidence = self.evidence
         if self.read_the_same_file(take):
@@ -68,13 +68,13 @@ class Case:
     def can_revisit(self, number: int) -> bool:
         return number < self.evidence.replicates and self.evidence.replica_problem is None
 
-    def read_the_same_file(self, take: Take | None) -> bool:
+    def read_the_same_file(self, take: Measured | None) -> bool:
         """Reading a fixed file again confirms nothing."""
         return bool(take and take.from_file and take.record.samples == self.take.record.samples)
 
-    def known(self, *, wanted: bool) -> Known:
+    def known(self, *, wanted: bool) -> MeasurementRequest:
         take, conditions = self.take, self.take.record.conditions
-        return Known(
+        return MeasurementRequest(
             take.record.name,
             take.figures,
             conditions.device,
@@ -85,7 +85,7 @@ class Case:
             self.best_probe_us,
         )
 
-    def known_by_other(self, *, wanted: bool) -> Known:
+    def known_by_other(self, *, wanted: bool) -> MeasurementRequest:
         """This side's conditions, with the other side's own figures once it has them."""
         known, other = self.known(wanted=wanted), self.other_take
         if other is None:
@@ -93,11 +93,11 @@ class Case:
         return replace(known, figures=other.figures, warm_steps=other.warm_steps)
 
 
-def attach_baseline(case: Case, stored: Mapping[str, Stored], machine: str) -> None:
+def attach_baseline(case: PendingVerdict, stored: Mapping[str, Stored], machine: str) -> None:
     evidence, update = case.evidence, case.rules.update
     own = stored.get(machine, Stored())
     if own.error and not (update and own.replaceable):
-        evidence.fault = evidence.fault or own.error
+        evidence.input_error = evidence.input_error or own.error
         return
     evidence.baseline, evidence.missing = find_baseline(
         evidence.record, stored, machine, exact=update
@@ -105,7 +105,7 @@ def attach_baseline(case: Case, stored: Mapping[str, Stored], machine: str) -> N
 
 
 def settle(
-    cases: Sequence[Case], pool: Pool, timeout_s: float, say: Callable[[str], None]
+    cases: Sequence[PendingVerdict], pool: Pool, timeout_s: float, say: Callable[[str], None]
 ) -> list[Decision]:
     decisions = [decide(case.evidence, case.rules) for case in cases]
 
@@ -135,7 +135,7 @@ def settle(
             for index in indices:
                 cases[index].evidence.replica_problem = f"{error}. perf(runs=1) does without them"
         else:
-            by_name = {take.record.name: take for take in done.takes}
+            by_name = {take.record.name: take for take in done.measured}
             for index in indices:
                 cases[index].add(by_name.get(known[index].name), number)
 
@@ -156,7 +156,7 @@ def settle(
     return decisions
 
 
-def _decide(case: Case, *, next_is_up: bool) -> Decision:
+def _decide(case: PendingVerdict, *, next_is_up: bool) -> Decision:
     """Ends the sampling early where more of it is not worth its time."""
     evidence = case.evidence
     decision = decide(evidence, case.rules)
@@ -166,7 +166,7 @@ def _decide(case: Case, *, next_is_up: bool) -> Decision:
     return decide(evidence, case.rules)
 
 
-def _worth_going_on(case: Case, decision: Decision, *, next_is_up: bool) -> bool:
+def _worth_going_on(case: PendingVerdict, decision: Decision, *, next_is_up: bool) -> bool:
     samples = case.evidence.record.samples
     if len(samples) < case.rules.runs:
         must = decision.may_fail or not case.thrifty or len(samples) < _THRIFTY_RUNS
@@ -177,18 +177,18 @@ def _worth_going_on(case: Case, decision: Decision, *, next_is_up: bool) -> bool
     return decision.may_fail or (decision.store and not reached_floor(samples))
 
 
-def _likely_replicas(case: Case, decision: Decision, number: int) -> int:
+def _likely_replicas(case: PendingVerdict, decision: Decision, number: int) -> int:
     if case.take.from_file:
         return number
     most = case.rules.runs - 1
     return most if decision.store else min(number + number % 2, most)
 
 
-def add_sample(evidence: Evidence, take: Take | None) -> None:
+def add_sample(evidence: Evidence, take: Measured | None) -> None:
     if take is None:
         evidence.replica_problem = "in a replica the test did not reach this measurement"
-    elif take.problem or take.fault:
-        evidence.replica_problem = f"in a replica: {take.problem or take.fault}"
+    elif take.unmeasured_reason or take.input_error:
+        evidence.replica_problem = f"in a replica: {take.unmeasured_reason or take.input_error}"
     else:
         evidence.record.samples += take.record.samples
         evidence.references += [take.reference] if take.reference else []

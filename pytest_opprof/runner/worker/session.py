@@ -1,4 +1,4 @@
-"""What measuring needs for a whole run, and each test's way from meter to verdict."""
+"""What measuring needs for a whole run, and each test's way from measurer to verdict."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pytest_opprof.judge.verdict import Decision
 from pytest_opprof.model.timing import probe_us
 from pytest_opprof.record.devices import release_memory
 from pytest_opprof.record.explain.code import UserCode
-from pytest_opprof.record.profiler.guard import Rivals
+from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.recorder import empty_recording
 from pytest_opprof.record.timing.clock import Clock
 from pytest_opprof.record.timing.lulls import Lulls
@@ -33,14 +33,14 @@ from pytest_opprof.runner.replicas.capacity import default_runs, laps
 from pytest_opprof.runner.replicas.launch import describe_launch
 from pytest_opprof.runner.replicas.pool import Pool
 from pytest_opprof.runner.worker.lock import DeviceLock
-from pytest_opprof.runner.worker.measured import Take, describe_own_fault, make_take
-from pytest_opprof.runner.worker.measurer import Meter
+from pytest_opprof.runner.worker.measured import Measured, describe_own_error, from_recording
+from pytest_opprof.runner.worker.measurer import Measurer
 from pytest_opprof.runner.worker.progress import Progress
 from pytest_opprof.runner.worker.sampling import (
     BRIEF_PATIENCE_S,
     PATIENCE_S,
     THIS_SIDE,
-    Case,
+    PendingVerdict,
     attach_baseline,
     settle,
 )
@@ -52,7 +52,7 @@ __tracebackhide__ = True
 _LEAST_TIMEOUT_S = 60
 
 
-class Bench:
+class WorkerSession:
     def __init__(
         self,
         session: pytest.Session,
@@ -73,7 +73,7 @@ class Bench:
         if settings.paired:
             other = describe_other_launch(self._config, settings, launch, self._pool.folder)
             self._pool.launches[OTHER_SIDE] = other
-        self.rivals = Rivals()
+        self.guard = ProfilerGuard()
         # A paired verdict does not rest on this process's sample.
         patience_s = PATIENCE_S if settings.update else BRIEF_PATIENCE_S
         self.lulls = Lulls(0 if settings.paired else patience_s)
@@ -82,7 +82,7 @@ class Bench:
         self._preparation_s = Clock.process_ns() / 1e9
         self._call_began_ns = Clock.wall_ns()
         self._test = ""
-        self._meter: Meter | None = None
+        self._measurer: Measurer | None = None
         self._outcome: Outcome | None = None
 
     def close(self) -> None:
@@ -90,18 +90,20 @@ class Bench:
             self.finish_test()
             self._pool.close()
         finally:
-            self.rivals.close()
+            self.guard.close()
 
     def lock(self, name: str) -> None:
         self._progress.start(self._test)
         self._lock.hold([name])
 
-    def meter_for(self, item: pytest.Item) -> Meter:
-        if self._meter is None:
+    def measurer_for(self, item: pytest.Item) -> Measurer:
+        if self._measurer is None:
             settings = self._settings
             self._test = stable_id(item)
-            self._meter = Meter(self._test, self, settings.defaults, work_only=settings.work_only)
-        return self._meter
+            self._measurer = Measurer(
+                self._test, self, settings.defaults, work_only=settings.work_only
+            )
+        return self._measurer
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -114,23 +116,25 @@ class Bench:
     @contextmanager
     def calling(self, item: pytest.Item) -> Iterator[None]:
         self._call_began_ns = Clock.wall_ns()
-        with measured_body(item, self.meter_for):
+        with measured_body(item, self.measurer_for):
             yield
 
     def conclude(self, item: pytest.Item, error: BaseException | None) -> None:
         """Judges what the test measured, and fails it if a verdict says so."""
-        if (meter := self._meter) is None:
+        if (measurer := self._measurer) is None:
             return
         try:
-            meter.close()
+            measurer.close()
             if body_failed(item) or (error and not isinstance(error, FigureUnavailable)):
                 if isinstance(error, Exception | pytest.fail.Exception):
-                    self._judge(item, meter, problem="the test failed before its verdict")
+                    self._judge(
+                        item, measurer, unmeasured_reason="the test failed before its verdict"
+                    )
                 return
             try:
-                decisions = self._judge(item, meter, problem=None)
+                decisions = self._judge(item, measurer, unmeasured_reason=None)
             except Exception as fault:
-                self._judge(item, meter, problem=describe_own_fault(fault))
+                self._judge(item, measurer, unmeasured_reason=describe_own_error(fault))
                 raise
         finally:
             self._release()
@@ -142,18 +146,20 @@ class Bench:
 
     def finish_test(self) -> bytes | None:
         """The test's outcome, encoded, if it has one."""
-        if self._meter is not None:
-            self._meter.close()
+        if self._measurer is not None:
+            self._measurer.close()
         self._release()
-        outcome, self._outcome, self._meter = self._outcome, None, None
+        outcome, self._outcome, self._measurer = self._outcome, None, None
         return None if outcome is None else msgspec.msgpack.encode(outcome)
 
     def _release(self) -> None:
         self._lock.release()
         self._progress.stop()
 
-    def _judge(self, item: pytest.Item, meter: Meter, problem: str | None) -> list[Decision]:
-        cases = self._open_cases(item, meter, problem)
+    def _judge(
+        self, item: pytest.Item, measurer: Measurer, unmeasured_reason: str | None
+    ) -> list[Decision]:
+        cases = self._open_cases(item, measurer, unmeasured_reason)
         if not cases:
             return []
         environments = [case.take.record.environment for case in cases]
@@ -161,7 +167,7 @@ class Bench:
         machine = self._settings.machine or (
             WORK_ONLY_FOLDER if self._settings.work_only else machine_key(environment)
         )
-        if problem is None:
+        if unmeasured_reason is None:
             release_memory()
             self._lock.hold(case.take.lock_name for case in cases)
             if self._settings.paired:
@@ -196,21 +202,23 @@ class Bench:
         ]
         return decisions
 
-    def _open_cases(self, item: pytest.Item, meter: Meter, problem: str | None) -> list[Case]:
-        takes, options = dict(meter.takes), dict(meter.options)
-        if not takes and not problem and not meter.opted_out and is_perf_test(item):
-            options[None] = options_for(item, meter.defaults)
+    def _open_cases(
+        self, item: pytest.Item, measurer: Measurer, unmeasured_reason: str | None
+    ) -> list[PendingVerdict]:
+        takes, options = dict(measurer.measured), dict(measurer.options)
+        if not takes and not unmeasured_reason and not measurer.opted_out and is_perf_test(item):
+            options[None] = options_for(item, measurer.defaults)
             recording = empty_recording(
                 "the test asked for the opprof fixture and measured nothing"
             )
             work_only = self._settings.work_only
-            takes[None] = make_take(None, options[None].plan, recording, work_only=work_only)
+            takes[None] = from_recording(None, options[None].plan, recording, work_only=work_only)
         cases = [self._open_case(takes[name], options[name]) for name in takes]
         for case in cases:
-            case.evidence.problem = problem or case.evidence.problem
+            case.evidence.unmeasured_reason = unmeasured_reason or case.evidence.unmeasured_reason
         return cases
 
-    def _open_case(self, take: Take, options: Options) -> Case:
+    def _open_case(self, take: Measured, options: Options) -> PendingVerdict:
         settings = self._settings
         given_runs = options.runs or settings.runs
         runs = given_runs or (DEFAULT_RUNS if settings.paired else default_runs(take))
@@ -223,7 +231,7 @@ class Bench:
             update=settings.update,
             strict=settings.strict,
         )
-        case = Case.open(self._test, take, rules)
+        case = PendingVerdict.open(self._test, take, rules)
         case.thrifty = not (given_runs or settings.update)
         return case
 

@@ -10,9 +10,9 @@ import pytest
 from pytest_opprof.runner.config.settings import Settings, show_path
 from pytest_opprof.runner.controller.baseline_server import BaselineServer, load_from_controller
 from pytest_opprof.runner.controller.plugin import Controller
-from pytest_opprof.runner.controller.prune import Census, Pruner
+from pytest_opprof.runner.controller.prune import CollectedTests, Pruner
 from pytest_opprof.runner.reference.launch import check_other_side
-from pytest_opprof.runner.worker.plugin import Gate
+from pytest_opprof.runner.worker.plugin import WorkerPlugin
 from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Store
 from pytest_opprof.store.machine import describe_environment, machine_key
 
@@ -21,13 +21,13 @@ def register_plugins(config: pytest.Config, settings: Settings) -> None:
     if settings.enabled and "TORCHELASTIC_RUN_ID" in os.environ:
         _refuse_several_ranks()
     register = config.pluginmanager.register
-    census = Census()
+    collection = CollectedTests()
     if settings.prune:
-        register(census, "opprof-census")
+        register(collection, "opprof-collection")
     if (workerinput := getattr(config, "workerinput", None)) is not None:
         if settings.enabled:
             load = functools.partial(load_from_controller, workerinput)
-            register(Gate(config, settings, load), "opprof-gate")
+            register(WorkerPlugin(config, settings, load), "opprof-gate")
         return
 
     store = Store(settings.baselines, show_path(config, settings.baselines))
@@ -40,11 +40,11 @@ def register_plugins(config: pytest.Config, settings: Settings) -> None:
         used_machines, used_devices = controller.machines, controller.devices
         register(controller, "opprof-controller")
         register(BaselineServer(store), "opprof-baselines")
-        register(Gate(config, settings, store.load), "opprof-gate")
+        register(WorkerPlugin(config, settings, store.load), "opprof-gate")
     if settings.prune:
         host = WORK_ONLY_FOLDER if settings.work_only else machine_key(describe_environment("", ""))
         own = settings.machine or host
-        pruner = Pruner(config, store, census, lambda: {own, *used_machines}, used_devices)
+        pruner = Pruner(config, store, collection, lambda: {own, *used_machines}, used_devices)
         register(pruner, "opprof-pruner")
 
 
