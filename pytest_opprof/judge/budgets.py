@@ -1,63 +1,66 @@
-"""Is every budget kept? Budgets are about real time, never corrected time."""
+"""Is every budget kept? A budget needs no baseline."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from pytest_opprof.judge.evidence import BUDGETS, Check, Evidence, Rules
-from pytest_opprof.judge.scores import median_us, ratio_score, real_score
-from pytest_opprof.judge.statistics import Estimate, Noise, Score, mean_of
-from pytest_opprof.judge.time_gate import PAIR_NOISE, confirmation, tail
-from pytest_opprof.judge.work_gate import WORDS
+from pytest_opprof.judge import limits
+from pytest_opprof.judge.evidence import Check, Evidence, Rules
+from pytest_opprof.judge.paired_rule import PAIR_NOISE
+from pytest_opprof.judge.result import Verdict
+from pytest_opprof.judge.statistics import Noise, Score, mean_of, ratio_score, time_score
+from pytest_opprof.model.metrics import BUDGETS
+from pytest_opprof.model.timing import Timing, median_us
 from pytest_opprof.model.units import format_metric, format_us
 
-_REAL_NOISE = Noise(prior=0.08, weight=4, shared=0.0)
+_REAL_NOISE = Noise(prior=0.08, weight=4)  # between the trial's processes, with nothing cancelled
+_ROUNDING = 1e-12  # a time that equals its budget keeps it
 
 
-def check_budgets(evidence: Evidence, rules: Rules) -> list[Check]:
-    """A check for each budget that is not, or not clearly, kept."""
-    checks = [_check(name, limit, evidence, rules) for name, limit in rules.budgets.items()]
+def check_budgets(evidence: Evidence, rules: Rules, shown: list[Timing]) -> list[Check]:
+    """A check for each budget that is not clearly kept. The result's time is that of `shown`."""
+    checks = (_check(name, limit, evidence, rules, shown) for name, limit in rules.budgets.items())
     return [check for check in checks if check is not None]
 
 
-def estimate_speedup(evidence: Evidence) -> Estimate:
-    return mean_of(_speedups(evidence), PAIR_NOISE)
+def estimate_speedup(evidence: Evidence) -> tuple[float, tuple[float, float]]:
+    estimate = mean_of([ratio_score(pair, "wall_us") for pair in evidence.speedups], PAIR_NOISE)
+    low, high = estimate.interval
+    return math.exp(-estimate.value), (math.exp(-high), math.exp(-low))
 
 
 def describe_speedup(evidence: Evidence) -> str:
-    estimate = estimate_speedup(evidence)
-    low, high = estimate.ratio_interval
-    return f"speedup {estimate.ratio:.2f}x ({low:.2f}x to {high:.2f}x)"
+    speedup, (low, high) = estimate_speedup(evidence)
+    return f"speedup {speedup:.2f}x ({low:.2f}x to {high:.2f}x)"
 
 
-def _speedups(evidence: Evidence) -> list[Score]:
-    pairs = zip(evidence.references, evidence.record.samples, strict=True)
-    return [ratio_score(reference, sample, "wall_us") for reference, sample in pairs]
-
-
-def _check(name: str, limit: float, evidence: Evidence, rules: Rules) -> Check | None:
-    record = evidence.record
-    metric = "speedup" if name == "at_least" else BUDGETS[name]
-    if metric in WORDS:
-        count = record.work.counts.get(metric)
-        if count is None:
+def _check(
+    name: str, limit: float, evidence: Evidence, rules: Rules, shown: list[Timing]
+) -> Check | None:
+    if name in BUDGETS and not BUDGETS[name].is_time:
+        metric, words = BUDGETS[name].name, BUDGETS[name].words
+        if (count := evidence.record.work.counts.get(metric)) is None:
             return Check("unmeasured", metric, f"{name} is set, but {metric} was not counted")
-        if count.high <= limit:
-            return None
-        reason = f"{WORDS[metric]} {format_metric(metric, count.high)}"
-        return Check("over_budget", metric, f"{reason}, budget {format_metric(metric, limit)}")
-    if not record.samples:  # work only
+        reason = (
+            f"{words} {format_metric(metric, count.high)}, budget {format_metric(metric, limit)}"
+        )
+        return Check("over_budget", metric, reason) if count.high > limit else None
+    if not shown:  # work only
         return None
-    if metric == "speedup":
-        excess = [Score(math.log(limit) - s.value, s.error) for s in _speedups(evidence)]
+    if name == "at_least":
+        scores = [ratio_score(pair, "wall_us") for pair in evidence.speedups]
+        excess = [Score(score.value + math.log(limit), score.error) for score in scores]
         figures = f"{describe_speedup(evidence)}, at least {limit:g}x required"
-        return _confirm(metric, figures, excess, PAIR_NOISE, evidence, rules)
-    scores = [real_score(sample, metric) for sample in record.samples]
+        return _confirm("speedup", figures, excess, PAIR_NOISE, evidence, rules)
+    metric = BUDGETS[name].name
+    if (time_us := median_us(shown, metric)) <= limit:
+        return None
+    scores = [time_score(sample, metric) for sample in evidence.samples]
     excess = [Score(score.value - math.log(limit), score.error) for score in scores]
-    figures = f"{format_us(median_us(record.samples, metric))}, budget {format_us(limit)}"
-    if metric == "wall_us":
-        figures = f"wall time {figures}"
+    figures = (
+        f"{'wall time ' * (metric == 'wall_us')}{format_us(time_us)}, budget {format_us(limit)}"
+    )
     return _confirm(metric, figures, excess, _REAL_NOISE, evidence, rules)
 
 
@@ -70,16 +73,17 @@ def _confirm(
     rules: Rules,
 ) -> Check | None:
     """`excess` is each process's log distance past the limit."""
-    over = sum(score.value > 1e-12 for score in excess)
-    processes = len(excess)
-    if over <= processes / 2 and (processes != 2 or not over):
+    over, processes = sum(score.value > _ROUNDING for score in excess), len(excess)
+    if not over or (over <= processes / 2 and processes > limits.FEWEST_TO_CONFIRM):
         return None
-    final = evidence.is_final(rules)
-    if evidence.replica_problem is None and processes >= min(3, rules.runs):
-        clearly = mean_of(excess[1:] or excess, noise).bounds(tail(rules, final=final))[0] > 0
-        if clearly or (final and over == processes):
-            return Check("over_budget", metric, f"{figures}, {confirmation(processes)}")
-    why = evidence.replica_problem or (
-        f"{over} of {processes} processes missed it. Leave more room, or try a quieter machine"
-    )
-    return Check("inconclusive", metric, f"{figures}; {why}", open=not final, suspect=True)
+    last, why = limits.is_last_look(evidence, rules), limits.why_no_more(evidence)
+    if last or processes > limits.FEWEST_TO_CONFIRM:
+        clearly = mean_of(excess[1:] or excess, noise).bounds(limits.tail(evidence, rules))[0] > 0
+        if clearly or (last and over == processes):
+            return Check("over_budget", metric, f"{figures}, {limits.confirmation(processes)}")
+    if why:
+        far = min(score.value for score in excess) > limits.FAR_PAST_NOISE
+        verdict: Verdict = "over_budget" if far else "inconclusive"
+        return Check(verdict, metric, f"{figures}, unconfirmed: {why}", suspect=True)
+    why = f"{over} of {processes} processes missed it. Leave more room, or try a quieter machine"
+    return Check("inconclusive", metric, f"{figures}; {why}", open=True, suspect=True)

@@ -5,19 +5,20 @@ from __future__ import annotations
 from statistics import fmean, median
 
 from pytest_opprof.judge.evidence import Evidence, Rules
-from pytest_opprof.judge.scores import ASSUMED_SPREAD, FEWEST_STEPS
-from pytest_opprof.judge.work_gate import WORDS, show_count
+from pytest_opprof.judge.statistics import ASSUMED_SPREAD, FEWEST_STEPS
+from pytest_opprof.judge.work_gate import show_count
+from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.timing import steps_us
 from pytest_opprof.model.units import format_us
 
-_UNEVEN = 1.5  # mean over median
+_UNEVEN = 1.5  # mean over median; interrupts on a busy machine stay below this
 
 
 def find_caveats(evidence: Evidence, rules: Rules) -> list[str]:
     record = evidence.record
     notes = []
     if varying := [
-        f"{WORDS[name]} {show_count(name, count)}"
+        f"{METRICS[name].words} {show_count(name, count)}"
         for name, count in record.work.counts.items()
         if count.low != count.high
     ]:
@@ -31,7 +32,7 @@ def find_caveats(evidence: Evidence, rules: Rules) -> list[str]:
         return notes
     sides = [record.samples, evidence.baseline.samples if evidence.baseline else []]
     fewest = min(len(steps_us(sample, "time_us")) for side in sides for sample in side)
-    if evidence.baseline and fewest < FEWEST_STEPS and evidence.replicates < FEWEST_STEPS:
+    if evidence.baseline and fewest < FEWEST_STEPS and len(evidence.samples) < FEWEST_STEPS:
         notes.append(
             f"too few steps for statistics: with {fewest}, the interval assumes that steps vary "
             f"by {ASSUMED_SPREAD:.0%}. Record {FEWEST_STEPS} or more"

@@ -2,62 +2,109 @@
 
 from __future__ import annotations
 
+from typing import Literal, TypeVar
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.model.record import Record
-from pytest_opprof.model.timing import Timing
+from pytest_opprof.model.timing import Pair, Timing
 
-BUDGETS = {
-    "budget_us": "time_us",
-    "budget_wall_us": "wall_us",
-    "budget_flops": "flops",
-    "budget_peak_bytes": "peak_bytes",
-    "budget_kernels": "kernel_count",
-    "budget_syncs": "syncs",
-    "budget_graph_breaks": "graph_breaks",
-}
-DEFAULT_RUNS = 5
+T = TypeVar("T")
+Whose = Literal["this side", "old side", "input"]
 
 
 class Rules(Struct, kw_only=True):
     budgets: dict[str, float] = {}  # by marker argument, and "at_least" for a speedup
     tolerances: dict[str, float | None] = {}  # by metric, where the default does not apply
-    runs: int = DEFAULT_RUNS
-    laps: int = 0  # how often the replicas may then run the test again
+    runs: int | None = None  # the user's limit on processes, or on pairs of them
     tests: int = 1  # how many share the run's error rate
     update: bool = False
     strict: bool = False
 
 
+class Failure(Struct):
+    """Why a sample could not be had, and whose fault that is."""
+
+    whose: Whose
+    reason: str
+    fails: bool = False  # bad input, or a crash that the old side does not share
+
+
+class Sample(Struct):
+    """What one more process, or pair of processes, gave."""
+
+    alone: Timing | None = None
+    pair: Pair | None = None
+    speedup: Pair | None = None
+    old_record: Record | None = None  # the old side's work, and its time if this side gave none
+    missing: str | None = None  # the other side of a paired run lacks the measurement
+    same_file: bool = False  # it read the first process's trace again, which confirms nothing
+    failure: Failure | None = None
+
+
 class Evidence(Struct, kw_only=True):
     test: str
-    record: Record  # its first sample is the screening process's
-    references: list[Timing] = []  # a speedup's other side, one per sample
-    baseline: Record | None = None
-    # The baseline's samples are then the other side's, taken in turns with record.samples[1:].
-    paired: bool = False
+    record: Record  # the first process's work, and each sample that was taken alone
+    pairs: list[Pair] = []
+    speedups: list[Pair] = []  # the function as "new", and the one that it must beat as "old"
+    baseline: Record | None = None  # without samples if those are another machine's
+    old_side: Literal["source", "ref"] | None = None  # what pairs can be taken with
+    old_record: Record | None = None
+    baseline_commit: str | None = None
+    same_code: bool = False  # neither the files nor the packages differ from the baseline's
+    no_source: str | None = None  # why the baseline's code cannot run, although it differs
+    software_changes: list[str] = []
     from_files: bool = False  # traces that another tool recorded
-    missing: str | None = None  # why there is no baseline, or none for time
-    unmeasured_reason: str | None = None  # why there is no honest figure
-    input_error: str | None = None  # bad input, such as a damaged baseline: always fails
-    replica_problem: str | None = None  # why no further process will come
-    laps: int = 0  # those that are in the samples
+    same_file: bool = False
+    missing: str | None = None  # why there is no baseline
+    unmeasured_reason: str | None = None  # why the first process has no honest figure
+    failures: list[Failure] = []
     notes: list[str] = []
 
-    @property
-    def replicates(self) -> int:
-        """How many processes, or pairs of them, have given a sample."""
-        return len((self.baseline if self.paired and self.baseline else self.record).samples)
+    def add(self, sample: Sample) -> Evidence:
+        alone = [] if sample.same_file else _some(sample.alone)
+        added = replace(
+            self,
+            record=replace(self.record, samples=[*self.record.samples, *alone]),
+            pairs=[*self.pairs, *_some(sample.pair)],
+            speedups=[*self.speedups, *_some(sample.speedup)],
+            failures=[*self.failures, *_some(sample.failure)],
+            old_record=sample.old_record or self.old_record,
+            missing=sample.missing or self.missing,
+            same_file=sample.same_file or self.same_file,
+        )
+        if self.old_side == "ref" and sample.old_record:
+            added.baseline = sample.old_record
+        elif self.baseline and sample.old_record and sample.old_record.samples:
+            added.baseline = replace(self.baseline, samples=sample.old_record.samples)
+        elif self.old_side == "source" and sample.failure and not added.pairs:
+            added.no_source = sample.failure.reason
+        return added
 
-    def is_final(self, rules: Rules) -> bool:
-        used_up = self.replicates >= rules.runs and self.laps >= rules.laps
-        return self.replica_problem is not None or used_up
+    def failure(self, *whose: Whose) -> Failure | None:
+        return next((one for one in self.failures if one.whose in whose), None)
+
+    @property
+    def can_pair(self) -> bool:
+        return bool(self.old_side) and not (self.failures or self.missing)
+
+    @property
+    def samples(self) -> list[Timing]:
+        """This side's, one from each process or pair, the first process's first."""
+        if self.pairs:
+            return [self.record.samples[0], *(pair.new for pair in self.pairs)]
+        return self.record.samples
 
 
 class Check(Struct):
     verdict: Verdict
     metric: str | None
     reason: str
-    open: bool = False  # another process could settle it
-    suspect: bool = False  # it may yet turn out to be a change
+    open: bool = False  # another sample could change it
+    suspect: bool = False  # it looks like a change
+
+
+def _some(item: T | None) -> list[T]:
+    return [] if item is None else [item]

@@ -12,6 +12,7 @@ from pytest_opprof.model.work import Work
 Verdict = Literal[
     "over_budget", "regressed", "unmeasured", "inconclusive", "new", "improved", "unchanged"
 ]
+ComparedWith = Literal["source", "samples", "work", "ref"]
 WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 
 
@@ -26,15 +27,18 @@ class Result(Struct, kw_only=True):
     reason: str = ""  # one sentence with the figures, without the verdict's word
     causes: list[str] = []  # what kind of change it is, a sentence each
     notes: list[str] = []  # further sentences: changed counts, caveats, what to try
+    compared_with: ComparedWith | None = None
+    baseline_commit: str | None = None
+    no_source: str | None = None  # why the baseline's code did not run, although it differs
     processes: int = 0
     budgets: dict[str, float] = {}  # by marker argument, such as {"budget_us": 800}
     tolerance: float | None = None  # for time, as a fraction
     time_us: float | None = None
     wall_us: float | None = None
     baseline_us: float | None = None
-    change: float | None = None  # 0.28 is 28% slower
+    baseline_wall_us: float | None = None
+    change: float | None = None  # 0.28 is 28% slower; of wall time if that decided
     change_interval: tuple[float, float] | None = None
-    corrected: bool = False  # the machine's state puts the change well apart from the real times
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
     samples_us: list[list[float]] = []  # step times, one list per process
@@ -47,6 +51,17 @@ class Result(Struct, kw_only=True):
     @property
     def label(self) -> str:
         return self.test if self.name is None else f"{self.test} ({self.name})"
+
+    @property
+    def compared_us(self) -> tuple[float | None, float | None]:
+        """The time and the baseline's that `change` is about."""
+        if self.is_about_wall_time:
+            return self.wall_us, self.baseline_wall_us
+        return self.time_us, self.baseline_us
+
+    @property
+    def is_about_wall_time(self) -> bool:
+        return self.metric == "wall_us" and self.baseline_wall_us not in (None, self.baseline_us)
 
     @property
     def flops_per_s(self) -> float | None:

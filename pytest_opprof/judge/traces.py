@@ -16,29 +16,28 @@ from pytest_opprof.trace.model import Trace
 def judge_traces(
     name: str, new: Trace, old: Trace | None = None, tolerance: float | None = None
 ) -> Result:
-    record, problem, notes, steps = _record(new)
-    evidence = Evidence(
-        test=name, record=record, unmeasured_reason=problem, notes=notes, from_files=True
-    )
+    record, unmeasured_reason, notes, steps = _record(new)
+    evidence = Evidence(test=name, record=record, notes=notes, from_files=True, same_file=True)
     if old is None:
         evidence.missing = "the time of one step"
     else:
-        evidence.baseline, problem, notes, old_steps = _record(old)
+        evidence.baseline, old_reason, notes, old_steps = _record(old)
         evidence.notes += [f"old trace: {note}" for note in notes if note not in evidence.notes]
-        if problem:
-            evidence.unmeasured_reason = f"in the old trace, {problem}"
+        if old_reason:
+            unmeasured_reason = f"in the old trace, {old_reason}"
         elif (old.device == "cpu") != (new.device == "cpu"):
-            evidence.unmeasured_reason = "only one of them has device work"
+            unmeasured_reason = "only one of them has device work"
         elif [WHOLE_TRACE] in (steps, old_steps) and max(len(steps), len(old_steps)) > 1:
-            evidence.unmeasured_reason = "only one of them is divided into steps; record both alike"
+            unmeasured_reason = "only one of them is divided into steps; record both alike"
         if old.device_model != new.device_model:
             evidence.notes.append(f"other hardware: {old.device_model} -> {new.device_model}")
+    evidence.unmeasured_reason = unmeasured_reason
     tolerances = {} if tolerance is None else dict.fromkeys(("time_us", "wall_us"), tolerance)
-    return decide(evidence, Rules(runs=1, tolerances={**tolerances})).result
+    return decide(evidence, Rules(tolerances={**tolerances})).result
 
 
 def _record(trace: Trace) -> tuple[Record, str | None, list[str], list[str]]:
-    """Also any problem, the notes and the steps' names."""
+    """Also why it has no figure, the notes and the steps' names."""
     environment = Environment("", "", "", trace.device_model, "", "")
     record = Record(None, Conditions(trace.device, None), environment, Work({}))
     try:

@@ -7,45 +7,34 @@ from collections import Counter
 from msgspec.structs import replace
 
 from pytest_opprof.judge.evidence import Check, Rules
+from pytest_opprof.model.metrics import COUNTS, METRICS
 from pytest_opprof.model.units import format_change, format_metric
-from pytest_opprof.model.work import COUNTS, Count, Work
-
-_KIB = 1024
-# A count fails when it grows by more than both a fraction and an amount. None never fails.
-_LIMITS: dict[str, tuple[float | None, int]] = {
-    "flops": (0.02, 0),
-    "allocated_bytes": (0.10, 64 * _KIB - 1),
-    "peak_bytes": (0.10, 64 * _KIB - 1),
-    "retained_bytes": (0.0, 64 * _KIB - 1),
-    "kernel_count": (None, 0),
-    "syncs": (0.0, 0),
-    "graph_breaks": (0.0, 0),
-    "recompiles": (0.0, 0),
-}
-WORDS = {
-    "flops": "FLOPs",
-    "allocated_bytes": "allocated",
-    "peak_bytes": "peak memory",
-    "retained_bytes": "retained per step",
-    "kernel_count": "kernels",
-    "syncs": "syncs",
-    "graph_breaks": "graph breaks",
-    "recompiles": "recompiles",
-}
-#: Growth in these is a fair price for a faster step.
-TRADED_FOR_TIME = ("flops", "allocated_bytes", "peak_bytes", "retained_bytes")
+from pytest_opprof.model.work import Count, Work
 
 
 def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
     """A check for each count that grew too much."""
-    checks = []
-    for name, before, now in _comparable(old, new):
-        default, least = _LIMITS[name]
-        tolerance = rules.tolerances.get(name, default)
-        growth = now.low - before.high  # ranges that overlap have not grown
-        if tolerance is not None and growth > max(tolerance * before.high, least):
-            checks.append(Check("regressed", name, _describe(name, before, now)))
-    return checks
+    return [
+        Check("regressed", name, _describe(name, before, now))
+        for name, before, now in _comparable(old, new)
+        if _grew(name, before, now, rules.tolerances.get(name, METRICS[name].tolerance))
+    ]
+
+
+def find_mismatch(stored: Work, counted: Work) -> str | None:
+    """How the work of what should be the baseline's own code differs from the stored work."""
+    for name, before, now in _comparable(stored, counted):
+        tolerance = METRICS[name].tolerance or 0.0
+        differs = _grew(name, before, now, tolerance) or _grew(name, now, before, tolerance)
+        if differs and name != "recompiles":  # those depend on how many steps ran
+            return _describe(name, before, now)
+    return None
+
+
+def _grew(name: str, before: Count, now: Count, tolerance: float | None) -> bool:
+    growth = now.low - before.high  # ranges that overlap have not grown
+    least = METRICS[name].least_growth
+    return tolerance is not None and growth > max(tolerance * before.high, least)
 
 
 def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:
@@ -62,7 +51,9 @@ def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:
     if differing := set(old.uncounted) ^ set(new.uncounted):
         names = ", ".join(sorted(differing))
         notes.append(f"FLOPs not compared: only one side has the uncounted {names}")
-    if lost := [WORDS[name] for name in COUNTS if name in old.counts and name not in new.counts]:
+    if lost := [
+        METRICS[name].words for name in COUNTS if name in old.counts and name not in new.counts
+    ]:
         notes.append(f"not counted this time, so not compared: {', '.join(lost)}")
     return notes
 
@@ -99,8 +90,8 @@ def _comparable(old: Work, new: Work) -> list[tuple[str, Count, Count]]:
 
 
 def _describe(name: str, before: Count, now: Count) -> str:
-    text = f"{WORDS[name]} {show_count(name, before)} -> {show_count(name, now)}"
+    text = f"{METRICS[name].words} {show_count(name, before)} -> {show_count(name, now)}"
     exact = before.low == before.high and now.low == now.high
-    if name in TRADED_FOR_TIME and exact and before.median and now.median:
+    if METRICS[name].traded_for_time and exact and before.median and now.median:
         text += f" ({format_change(now.median / before.median - 1)})"
     return text

@@ -25,31 +25,35 @@ class Conditions(Struct, frozen=True):
         return ", ".join(parts)
 
 
-class Environment(Struct, frozen=True):
+class Environment(Struct, frozen=True, omit_defaults=True):
     os: str
     architecture: str
     cpu_model: str
     device_model: str
     python: str
     torch: str
+    packages: dict[str, str] = {}  # versions of the others whose code ran in the step
 
-    def differences(self, old: Environment, *, hardware: bool) -> list[str]:
-        """Each difference from `old` in hardware, or else in software."""
-        names = (
-            {
-                "os": "OS",
-                "architecture": "architecture",
-                "cpu_model": "CPU",
-                "device_model": "device",
-            }
-            if hardware
-            else {"python": "Python", "torch": "torch"}
+    def hardware_changes(self, old: Environment) -> list[str]:
+        return _changes(
+            ("OS", old.os, self.os),
+            ("architecture", old.architecture, self.architecture),
+            ("CPU", old.cpu_model, self.cpu_model),
+            ("device", old.device_model, self.device_model),
         )
-        return [
-            f"{label} {getattr(old, name) or 'none'} -> {getattr(self, name) or 'none'}"
-            for name, label in names.items()
-            if getattr(old, name) != getattr(self, name)
-        ]
+
+    def package_changes(self, old: Environment) -> list[str]:
+        """Among the packages that both list: whether a step uses one at all is up to its code."""
+        both = sorted(old.packages.keys() & self.packages.keys())
+        others = ((name, old.packages[name], self.packages[name]) for name in both)
+        return _changes(("torch", old.torch, self.torch), *others)
+
+    def software_changes(self, old: Environment) -> list[str]:
+        return _changes(("Python", old.python, self.python)) + self.package_changes(old)
+
+
+def _changes(*rows: tuple[str, str, str]) -> list[str]:
+    return [f"{name} {was or 'none'} -> {now or 'none'}" for name, was, now in rows if was != now]
 
 
 class Record(Struct):

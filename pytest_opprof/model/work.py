@@ -5,17 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-COUNTS = (
-    "flops",
-    "allocated_bytes",
-    "peak_bytes",
-    "retained_bytes",
-    "kernel_count",
-    "syncs",
-    "graph_breaks",
-    "recompiles",
-)
+TABLES = ("ops", "kernels", "regions", "functions", "lines")
 
 
 class Count(NamedTuple):
@@ -31,7 +23,7 @@ class Row(Struct, omit_defaults=True):
 
     name: str
     calls: float
-    time_us: float  # under the profiler: it explains a verdict and never decides one
+    time_us: float = 0.0  # under the profiler: it explains and never decides. 0 is unknown
     flops: int = 0
     allocated_bytes: int = 0
     peak_bytes: int = 0  # of those, live at the step's peak
@@ -46,7 +38,7 @@ class Row(Struct, omit_defaults=True):
 
 
 class Work(Struct, omit_defaults=True):
-    counts: dict[str, Count]  # keys from COUNTS; one that could not be counted is absent
+    counts: dict[str, Count]  # by metric; one that could not be counted is absent
     ops: list[Row] = []  # the operators that the user's code called, not their inner ones
     kernels: list[Row] = []
     regions: list[Row] = []
@@ -62,3 +54,11 @@ class Work(Struct, omit_defaults=True):
     def median(self, count: str) -> int | None:
         found = self.counts.get(count)
         return None if found is None else found.median
+
+    def without_times(self) -> Work:
+        """What holds on any machine. Python's tables are nothing but times."""
+        untimed = {
+            table: [replace(row, time_us=0.0) for row in getattr(self, table)]
+            for table in ("ops", "kernels", "regions")
+        }
+        return replace(self, functions=[], lines=[], **untimed)

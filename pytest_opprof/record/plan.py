@@ -76,5 +76,6 @@ class Recording:
     sites: Marked | None = None
     functions: list[PythonTime] = field(default_factory=list)
     lines: list[PythonTime] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)  # whose code ran in a step
     unmeasured_reason: str | None = None
     notes: list[str] = field(default_factory=list)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
-from statistics import median
 from typing import Protocol
 
 import torch
@@ -22,9 +21,7 @@ from pytest_opprof.record.profiler.scheduled import OTHER_PROFILER, Profiler
 from pytest_opprof.record.steady import manual_gc, steady_allocator, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 from pytest_opprof.record.timing.clock import Clock
-from pytest_opprof.record.timing.lulls import Lulls
 from pytest_opprof.record.timing.pacing import MIN_ROUNDS, Pace, Pacer, drift
-from pytest_opprof.record.timing.probes import memory_bytes_per_us
 from pytest_opprof.record.timing.throttling import ClockWatch
 from pytest_opprof.record.timing.timer import Timer, to_timing
 from pytest_opprof.record.timing.tracers import TIMING_BEGINS, find_tracer
@@ -43,7 +40,6 @@ class Host(Protocol):
 
     guard: ProfilerGuard
     code: UserCode
-    lulls: Lulls
 
     def lock(self, name: str) -> None: ...
 
@@ -82,7 +78,6 @@ class Recorder:
         self._collect: Callable[[], object] = lambda: None
         self._recompiles = dynamo.RecompileWatch(self.recording)
         self._clock_watch = ClockWatch()
-        self._memory_speeds: list[float] = []
 
     def run(self) -> Steps[None]:
         """May be closed at any step; `recording` then holds what was finished."""
@@ -245,16 +240,10 @@ class Recorder:
         guard = self._host.guard
         starts = guard.starts
         yield TIMING_BEGINS
-        self._read_memory(clock)
         yield from pace(self._new_pacer(clock))
-        self._read_memory(clock)
         self._recompiles.check(self._stepper.done)
         if guard.running or guard.starts != starts:
             raise Unmeasurable(OTHER_PROFILER)
-
-    def _read_memory(self, clock: Clock) -> None:
-        if self._device.type == "cpu":
-            self._memory_speeds += memory_bytes_per_us(clock)
 
     def _new_pacer(self, clock: Clock) -> Pacer:
         cold = self.plan.cold_cache
@@ -262,9 +251,7 @@ class Recorder:
             Timer(stepper, self._device, clock, cold_cache=cold, between_rounds=self._between_steps)
             for stepper in self._steppers
         ]
-        # The probes know one core only, an idle device would cool, and turns are fair as they are.
-        waits = self.recording.threads == 1 and self._device.type == "cpu" and len(timers) == 1
-        self._pacer = Pacer(timers, self._host.lulls if waits else None)
+        self._pacer = Pacer(timers)
         return self._pacer
 
     def _between_steps(self) -> None:
@@ -287,11 +274,7 @@ class Recorder:
         if self._pacer:
             recording.notes += self._clock_watch.notes()
             recording.warm_steps = self._pacer.steps_until_steady()
-            timing = recording.timing = to_timing(kept[0])
-            if disturbed := self._pacer.disturbed():
-                timing.disturbed = to_timing(disturbed)
-            if self._memory_speeds:
-                timing.memory_bytes_per_us = float(f"{median(self._memory_speeds):.3g}")
+            recording.timing = to_timing(kept[0])
             recording.reference = to_timing(kept[1]) if kept[1:] else None
             if change := drift(kept[0]):
                 recording.notes.append(

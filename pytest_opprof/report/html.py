@@ -16,11 +16,11 @@ from pytest_opprof.analysis.causes.culprits import pair_rows
 from pytest_opprof.analysis.lanes.bubbles import total_by_cause_ns
 from pytest_opprof.judge.result import WORST_FIRST, Result
 from pytest_opprof.model import units
-from pytest_opprof.model.work import COUNTS
+from pytest_opprof.model.metrics import COUNTS
 from pytest_opprof.report import plots
 from pytest_opprof.report.anchor import anchor
 from pytest_opprof.report.privacy import HomeHider
-from pytest_opprof.report.terminal import nothing_compared
+from pytest_opprof.report.terminal import describe_reference, nothing_compared, warnings
 from pytest_opprof.report.timeline import TimelinePacker
 from pytest_opprof.trace.model import Trace
 
@@ -48,6 +48,7 @@ def write_report(
         facts=facts,
         gated=gated,
         nothing_compared=nothing_compared(results),
+        warnings=warnings(results),
         change_axis=plots.change_axis(ordered),
         timelines=lambda result: [packer.pack(label, trace) for label, trace in traces(result)],
     )
@@ -85,6 +86,7 @@ def _environment(hider: HomeHider) -> jinja2.Environment:
     )
     environment.globals.update(
         anchor=anchor,
+        describe_reference=describe_reference,
         pair_rows=pair_rows,
         by_cause=total_by_cause_ns,
         sample_plot=plots.sample_plot,

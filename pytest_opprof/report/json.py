@@ -9,7 +9,7 @@ import msgspec
 
 from pytest_opprof.analysis.causes.culprits import Culprit
 from pytest_opprof.judge.result import Result
-from pytest_opprof.model.work import COUNTS
+from pytest_opprof.model.metrics import COUNTS
 
 FORMAT = 1
 
@@ -41,6 +41,8 @@ def _entry(result: Result) -> dict[str, Any]:
         "notes": result.notes,
         "fails": result.fails,
         "stored": result.stored,
+        "compared_with": result.compared_with,
+        "baseline_commit": result.baseline_commit,
         "processes": result.processes,
         "budgets": result.budgets,
         "time_us": result.time_us,
@@ -48,6 +50,7 @@ def _entry(result: Result) -> dict[str, Any]:
         "change": result.change,
         "change_interval": result.change_interval,
         "wall_us": result.wall_us,
+        "baseline_wall_us": result.baseline_wall_us,
         "speedup": result.speedup,
         "speedup_interval": result.speedup_interval,
         **{name: work.median(name) if work else None for name in COUNTS},
@@ -61,7 +64,7 @@ def _culprit(culprit: Culprit) -> dict[str, Any]:
     calls = round(culprit.delta("calls"), 2)
     return {
         "op": culprit.row.name,
-        "delta_us": round(culprit.delta("time_us"), 1),
+        "delta_us": round(culprit.delta("time_us"), 1) if culprit.is_timed else None,
         "delta_calls": int(calls) if calls.is_integer() else calls,
         "delta_bytes": int(culprit.delta("allocated_bytes")),
         "source": culprit.row.source or None,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from pytest_opprof.judge.result import Result
-from pytest_opprof.model.units import format_us, printable
+from pytest_opprof.model.units import printable
 from pytest_opprof.report import terminal
 from pytest_opprof.report.message import explanation
 from pytest_opprof.report.privacy import HomeHider
@@ -20,6 +20,10 @@ def to_markdown(results: Sequence[Result]) -> str:
     text = f"### opprof: {terminal.counts(ordered) or 'nothing was measured'}\n\n"
     if ordered and terminal.nothing_compared(ordered):
         text += "**Nothing was compared.**\n\n"
+    if compared := terminal.comparisons(ordered):
+        text += f"{compared[0].upper()}{compared[1:]}.\n\n"
+    warnings = [f"**Warning:** {_code(line)}\n\n" for line in terminal.warnings(ordered)]
+    text += _within(warnings, _MOST_CHARS // 20, "warnings")
     notable = [one for one in ordered if one.fails or one.verdict != "unchanged"]
     rest = [one for one in ordered if not one.fails and one.verdict == "unchanged"]
     explained = [one for one in notable if one.fails or not (one.stored or one.verdict == "new")]
@@ -34,8 +38,7 @@ def to_markdown(results: Sequence[Result]) -> str:
 def _table(results: Sequence[Result], room: int) -> str:
     if not results:
         return ""
-    note = f"\\{terminal.CORRECTED_NOTE}\n\n" if any(one.corrected for one in results) else ""
-    return f"{_HEADER}{_within(list(map(_row, results)), room, 'rows')}\n{note}"
+    return f"{_HEADER}{_within(list(map(_row, results)), room, 'rows')}\n"
 
 
 def _within(parts: list[str], room: int, noun: str) -> str:
@@ -52,7 +55,7 @@ def _row(result: Result) -> str:
         f"**{result.verdict}**" if result.fails else result.verdict,
         # A table takes a pipe for its own even inside a code span.
         _code(result.label).replace("|", "\\|"),
-        *("" if us is None else format_us(us) for us in (result.time_us, result.baseline_us)),
+        *terminal.describe_times(result),
         terminal.describe_change(result) or "",
     )
     return f"| {' | '.join(cells)} |\n"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import shlex
 
-from pytest_opprof.analysis.causes.culprits import ROW_FIELDS, Culprit
+from pytest_opprof.analysis.causes.culprits import Culprit
 from pytest_opprof.judge.result import Result
+from pytest_opprof.model.metrics import row_field
 from pytest_opprof.model.units import (
     format_bytes,
     format_flops,
@@ -16,6 +17,7 @@ from pytest_opprof.model.units import (
 )
 from pytest_opprof.model.work import Row, Work
 from pytest_opprof.report.anchor import anchor
+from pytest_opprof.report.terminal import describe_reference
 
 _SHOWN_CULPRITS = 3
 _MOST_NAME_CHARS = 100
@@ -36,17 +38,20 @@ def explanation(result: Result) -> list[str]:
 
 
 def failure_message(result: Result, report_path: str, update_command: str | None) -> str:
+    lines = explanation(result)
+    if reference := describe_reference(result):
+        lines.append(f"time compared with {reference}")
     last = f"report: {report_path}#{anchor(result.test, result.name)}"
     if result.verdict == "regressed" and update_command:
-        last += f"    accept: {update_command}"
-    return "\n  ".join([*explanation(result), last])
+        last += f"    if this is intended, accept: {update_command}"
+    return "\n  ".join([*lines, last])
 
 
 def _largest(work: Work, metric: str | None) -> list[str]:
     """With no baseline to differ from, the operators that use most of the budget."""
     if metric == "graph_breaks":
         return [f"graph break: {reason}" for reason in work.break_reasons]
-    field = ROW_FIELDS.get(metric or "", "time_us")
+    field = row_field(metric) or "time_us"
     rows = sorted(work.ops or work.kernels, key=lambda row: -getattr(row, field))
     unit = {"calls": " calls", "syncs": " syncs"}.get(field, "")
     return [

@@ -7,12 +7,25 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_opprof.judge.result import WORST_FIRST, Result
-from pytest_opprof.model.units import format_bytes, format_change, format_flops, format_us
+from pytest_opprof.model.units import (
+    format_bytes,
+    format_change,
+    format_flops,
+    format_us,
+    plural,
+    printable,
+)
 
 _MOST_QUIET_ROWS = 20
+_MOST_REFERENCES = 4
+_COMMIT_DIGITS = 10
+_REFERENCES = {
+    "source": "the code at the last update",
+    "samples": "stored samples",
+    "ref": "the other side",
+}
 _HEADER = ("verdict", "time", "baseline", "change", "FLOP/s", "peak", "test")
 _WORK_HEADER = ("verdict", "FLOPs", "allocated", "peak", "test")
-CORRECTED_NOTE = "* at equal machine speed; the times beside it are as measured"
 
 
 class Line(NamedTuple):
@@ -48,13 +61,11 @@ def table(results: Sequence[Result], *, verbose: bool) -> Iterator[Line]:
     for result, cells in zip(shown, rows, strict=True):
         yield Line(layout(cells), _colour(result))
         for remark in _remarks(result):
-            if verbose or remark not in said or result.verdict != "new":
+            if verbose or remark not in said or result.metric is not None:
                 said.add(remark)
                 yield Line(f"    {remark}")
     if hidden:
         yield Line(f"... and {len(hidden)} more (-v lists them)")
-    if any(result.corrected for result in shown):
-        yield Line(CORRECTED_NOTE)
 
 
 def counts(results: Sequence[Result]) -> str:
@@ -64,13 +75,39 @@ def counts(results: Sequence[Result]) -> str:
     return f"{text}; {stored} stored" if stored else text
 
 
+def comparisons(results: Sequence[Result]) -> str | None:
+    """What time was compared with, for the whole run."""
+    tally = Counter(filter(None, map(describe_reference, results)))
+    listed = ", ".join(f"{text} ({count})" for text, count in tally.most_common(_MOST_REFERENCES))
+    more = ", and others" * (len(tally) > _MOST_REFERENCES)
+    return f"time compared with {listed}{more}" if tally else None
+
+
+def describe_reference(result: Result) -> str | None:
+    if result.change is None:
+        timed = result.time_us is not None and result.compared_with == "work"
+        return "nothing, since this machine has no stored samples" if timed else None
+    if result.baseline_commit:
+        return f"commit {result.baseline_commit[:_COMMIT_DIGITS]}"
+    return _REFERENCES.get(result.compared_with or "")
+
+
+def warnings(results: Sequence[Result]) -> list[str]:
+    """Each reason for which a baseline's code did not run, once."""
+    reasons = Counter(one.no_source for one in results if one.no_source and not one.stored)
+    return [
+        f"the baseline's code did not run for {plural(count, 'measurement')}: {printable(reason)}"
+        for reason, count in reasons.most_common()
+    ]
+
+
 def _remarks(result: Result) -> list[str]:
     if result.fails:  # its failure message has said it all
         return []
-    if result.stored or result.verdict == "unchanged":
+    if result.verdict == "unchanged" or result.stored:
         return result.notes
     # The time is in the table already, and without it one line serves every new test.
-    time = f"{format_us(result.time_us)}; " if result.time_us and result.verdict == "new" else ""
+    time = f"{format_us(result.time_us)}; " if result.time_us else ""
     return [result.reason.removeprefix(time), *result.notes]
 
 
@@ -82,19 +119,24 @@ def _colour(result: Result) -> str | None:
     return "green" if result.verdict == "improved" else "yellow"
 
 
+def describe_times(result: Result) -> list[str]:
+    """The two times that the change is about."""
+    wall = "wall " if result.is_about_wall_time else ""
+    return ["" if us is None else wall + format_us(us) for us in result.compared_us]
+
+
 def describe_change(result: Result) -> str | None:
     if result.change is None or result.change_interval is None:
         return None
     low, high = map(format_change, result.change_interval)
-    return f"{format_change(result.change)}{'*' * result.corrected} ({low} to {high})"
+    return f"{format_change(result.change)} ({low} to {high})"
 
 
 def _timed_cells(result: Result) -> tuple[str, ...]:
     rate = result.flops_per_s
     return (
         result.verdict,
-        "-" if result.time_us is None else format_us(result.time_us),
-        "-" if result.baseline_us is None else format_us(result.baseline_us),
+        *(cell or "-" for cell in describe_times(result)),
         describe_change(result) or "-",
         "-" if rate is None else format_flops(rate).removesuffix("FLOP").strip(),
         _count(result, "peak_bytes"),

@@ -13,6 +13,7 @@ ATTRIBUTE = "opprof_outcome"
 
 class Entry(Struct):
     result: Result
+    machine: str
     record: Record | None = None  # under update, whatever was measured
     store: bool = False
     traces: list[tuple[str, bytes]] = []  # labelled and packed
@@ -20,6 +21,6 @@ class Entry(Struct):
 
 class Outcome(Struct):
     test: str
-    machine: str
     torch: str
     entries: list[Entry]
+    store_despite_failure: bool = False  # it failed only because --opprof-strict wants full times

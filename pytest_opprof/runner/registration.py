@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import os
 
 import pytest
 
 from pytest_opprof.runner.config.settings import Settings, show_path
-from pytest_opprof.runner.controller.baseline_server import BaselineServer, load_from_controller
+from pytest_opprof.runner.controller.baseline_server import BaselineClient, BaselineServer
 from pytest_opprof.runner.controller.plugin import Controller
 from pytest_opprof.runner.controller.prune import CollectedTests, Pruner
-from pytest_opprof.runner.reference.launch import check_other_side
+from pytest_opprof.runner.reference.against import check_other_side
+from pytest_opprof.runner.reference.baseline_code import CodeFinder
 from pytest_opprof.runner.worker.plugin import WorkerPlugin
 from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Store
 from pytest_opprof.store.machine import describe_environment, machine_key
@@ -26,8 +26,7 @@ def register_plugins(config: pytest.Config, settings: Settings) -> None:
         register(collection, "opprof-collection")
     if (workerinput := getattr(config, "workerinput", None)) is not None:
         if settings.enabled:
-            load = functools.partial(load_from_controller, workerinput)
-            register(WorkerPlugin(config, settings, load), "opprof-gate")
+            register(WorkerPlugin(config, settings, BaselineClient(workerinput)), "opprof-worker")
         return
 
     store = Store(settings.baselines, show_path(config, settings.baselines))
@@ -36,11 +35,13 @@ def register_plugins(config: pytest.Config, settings: Settings) -> None:
     if settings.enabled:
         if settings.paired:
             check_other_side(config, settings)
-        controller = Controller(config, settings, store)
+        finder = CodeFinder(config, settings)
+        controller = Controller(config, settings, store, finder)
         used_machines, used_devices = controller.machines, controller.devices
         register(controller, "opprof-controller")
-        register(BaselineServer(store), "opprof-baselines")
-        register(WorkerPlugin(config, settings, store.load), "opprof-gate")
+        server = BaselineServer(store, finder)
+        register(server, "opprof-baselines")
+        register(WorkerPlugin(config, settings, server), "opprof-worker")
     if settings.prune:
         host = WORK_ONLY_FOLDER if settings.work_only else machine_key(describe_environment("", ""))
         own = settings.machine or host

@@ -15,6 +15,8 @@ from pytest_opprof.store.format import CorruptBaseline, NewerBaseline, decode, e
 from pytest_opprof.store.names import baseline_path
 
 WORK_ONLY_FOLDER = "work-only"
+# An update accepts whatever the code does now, so no advice to run one comes without this.
+RECORD_AGAIN = "run --opprof-update on code whose speed you accept, such as the main branch"
 
 
 class Stored(Struct):
@@ -35,13 +37,13 @@ class Store:
         found = {machine: self._read(machine, test) for machine in self._machines()}
         return {machine: stored for machine, stored in found.items() if stored is not None}
 
-    def save(self, machine: str, test: str, records: list[Record]) -> None:
-        path = self._root / machine / baseline_path(test)
+    def save(self, machine: str, test: str, records: list[Record], code: str | None) -> None:
+        path = self.path(machine, test)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
         try:
             with draft.open("wb") as file:
-                file.write(encode(test, records))
+                file.write(encode(test, records, code))
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
@@ -54,7 +56,7 @@ class Store:
             for path in sorted((self._root / machine).rglob("*.json")):
                 with suppress(OSError, CorruptBaseline, NewerBaseline):
                     test = decode(path.read_bytes()).test
-                    if path == self._root / machine / baseline_path(test):
+                    if path == self.path(machine, test):
                         yield machine, test
 
     def delete(self, machine: str, test: str) -> None:
@@ -63,6 +65,9 @@ class Store:
         with suppress(OSError):  # stops at the first folder that is not empty
             for folder in relative.parents[:-1]:
                 (self._root / folder).rmdir()
+
+    def path(self, machine: str, test: str) -> Path:
+        return self._root / machine / baseline_path(test)
 
     def show(self, machine: str, test: str) -> str:
         return f"{self._shown_as}/{machine}/{baseline_path(test)}"
@@ -76,13 +81,11 @@ class Store:
     def _read(self, machine: str, test: str) -> Stored | None:
         name = f"baseline {self.show(machine, test)}"
         try:
-            return Stored(
-                decode((self._root / machine / baseline_path(test)).read_bytes()).measurements
-            )
+            return Stored(decode(self.path(machine, test).read_bytes()).measurements)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except CorruptBaseline as error:
-            return Stored(error=f"{name} {error}; restore it, or replace it with --opprof-update")
+            return Stored(error=f"{name} {error}; restore it, or {RECORD_AGAIN}")
         except NewerBaseline as error:
             return Stored(error=f"{name} {error}; upgrade pytest-opprof", replaceable=False)
         except OSError as error:

@@ -1,4 +1,9 @@
-"""The baseline file: JSON with a line for each list and each table row, so that diffs read well."""
+"""The baseline file: JSON that is laid out for the person who reviews its diff.
+
+Format 2 puts a summary first, and gives each operator a line that changes only when its work
+does. What changes with every recording or edit, a row's time and its line number, is kept apart
+in one list for each table. Format 1 had both in the rows, and reads as it is.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +13,32 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from pytest_opprof.model.metrics import COUNTS
 from pytest_opprof.model.record import Record
+from pytest_opprof.model.timing import median_us
+from pytest_opprof.model.work import TABLES, Row
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Baseline(Struct):
     format: int
     test: str
     measurements: list[Record]
+    code: str | None = None  # a digest of the project's files when it was recorded
 
 
 class _Header(Struct):
     format: int
+
+
+class _Columns(Struct):
+    row_lines: dict[str, list[int]] = {}
+    row_times_us: dict[str, list[float]] = {}
+
+
+class _AllColumns(Struct):
+    measurements: list[_Columns]
 
 
 class CorruptBaseline(Exception):
@@ -40,19 +58,67 @@ def decode(data: bytes) -> Baseline:
         if version < 1:
             raise CorruptBaseline(f"has the unknown format {version}")
         baseline = msgspec.json.decode(data, type=Baseline)
+        apart = msgspec.json.decode(data, type=_AllColumns).measurements
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         if any(line.startswith(b"<<<<<<<") for line in data.splitlines()):
             raise CorruptBaseline("holds an unresolved merge conflict") from error
         raise CorruptBaseline(f"is damaged ({error})") from error
-    for record in baseline.measurements:
-        timed = record.samples and all(sample.wall_us for sample in record.samples)
-        if not timed and not record.conditions.work_only:
-            raise CorruptBaseline("is damaged (a timed measurement lacks its samples)")
+    for record, columns in zip(baseline.measurements, apart, strict=True):
+        if not all(sample.wall_us for sample in record.samples):
+            raise CorruptBaseline("is damaged (a sample is empty)")
+        _put_back(record, columns)
     return baseline
 
 
-def encode(test: str, records: list[Record]) -> bytes:
-    return (_layout(msgspec.to_builtins(Baseline(FORMAT, test, records)), "") + "\n").encode()
+def encode(test: str, records: list[Record], code: str | None = None) -> bytes:
+    document = {"format": FORMAT, "test": test, "measurements": list(map(_take_apart, records))}
+    return (_layout(document | {"code": code}, "") + "\n").encode()
+
+
+def _take_apart(record: Record) -> dict[str, Any]:
+    plain = msgspec.to_builtins(record)
+    columns = _Columns()
+    for table in TABLES:
+        if rows := sorted(getattr(record.work, table), key=_reading_order):
+            plain["work"][table] = [_lasting_fields(row) for row in rows]
+            if any(lines := [_place(row)[1] for row in rows]):
+                columns.row_lines[table] = lines
+            if any(times_us := [row.time_us for row in rows]):
+                columns.row_times_us[table] = times_us
+    summary = (
+        {"median_us": round(median_us(record.samples, "time_us"), 3)} if record.samples else {}
+    )
+    summary |= {
+        name: record.work.counts[name].median for name in COUNTS if name in record.work.counts
+    }
+    apart = {key: value for key, value in msgspec.to_builtins(columns).items() if value}
+    samples = {"samples": plain.pop("samples")}
+    return {"name": record.name, "summary": summary} | plain | apart | samples  # type: ignore[no-any-return]
+
+
+def _put_back(record: Record, columns: _Columns) -> None:
+    for table in TABLES:
+        rows: list[Row] = getattr(record.work, table)
+        lines = columns.row_lines.get(table, [0] * len(rows))
+        times_us = columns.row_times_us.get(table, [row.time_us for row in rows])
+        if not len(rows) == len(lines) == len(times_us):
+            raise CorruptBaseline(f"is damaged (the lines or times do not fit the rows of {table})")
+        for row, line, time_us in zip(rows, lines, times_us, strict=True):
+            row.source, row.time_us = f"{row.source}:{line}" if line else row.source, time_us
+
+
+def _place(row: Row) -> tuple[str, int]:
+    file, _, line = row.source.rpartition(":")
+    return (file, int(line)) if line.isdecimal() and int(line) else (row.source, 0)
+
+
+def _reading_order(row: Row) -> tuple[object, ...]:
+    return *_place(row), row.module, row.name, row.dtype
+
+
+def _lasting_fields(row: Row) -> dict[str, Any]:
+    fields = msgspec.to_builtins(row) | {"time_us": 0, "source": _place(row)[0]}
+    return {key: value for key, value in fields.items() if value or key in ("name", "calls")}
 
 
 def _layout(value: Any, indent: str) -> str:

@@ -25,7 +25,18 @@ def describe_environment(device_model: str, torch_version: str) -> Environment:
 
 def machine_key(environment: Environment) -> str:
     e = environment
-    parts = (e.os, e.architecture, e.cpu_model, e.device_model, f"py{e.python}")
+    return _slug(e.os, e.architecture, e.cpu_model, e.device_model, f"py{e.python}")
+
+
+def is_folder_of(folder: str, environment: Environment) -> bool:
+    """Whether it is this host's, with any accelerator: format 1 kept a whole test in one folder."""
+    e = environment
+    return folder.startswith(_slug(e.os, e.architecture, e.cpu_model)) and folder.endswith(
+        _slug(f"py{e.python}")
+    )
+
+
+def _slug(*parts: str) -> str:
     return "-".join(re.findall(r"[a-z0-9_.]+", " ".join(parts).lower()))
 
 

@@ -1,88 +1,73 @@
-"""Finds the stored record that a measurement can be compared with."""
+"""Finds the stored records that a measurement can be compared with."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from pytest_opprof.model.record import Record
-from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Stored
+from pytest_opprof.store.folder import RECORD_AGAIN, WORK_ONLY_FOLDER, Stored
+from pytest_opprof.store.machine import is_folder_of
 
-_WAYS_OUT = "record one with --opprof-update"
-_WAYS_OUT_ELSEWHERE = (
-    "times do not carry over: record one here with --opprof-update, or use --opprof-against or "
-    "--opprof-work-only"
-)
+
+class Match(NamedTuple):
+    folder: str
+    record: Record
+    same_machine: bool = False  # so that its times mean something here
+
+
+def find_baselines(
+    current: Record, stored: Mapping[str, Stored], machine: str, *, named: bool
+) -> list[Match]:
+    """This machine's own record if it has one, or else all that could stand in for it.
+
+    A machine that the user has `named` reads no other machine's folder.
+    """
+    here = current.environment
+    matches = [
+        Match(
+            folder,
+            record,
+            (folder == machine or is_folder_of(folder, here))
+            and not here.hardware_changes(record.environment),
+        )
+        for folder in ([machine, WORK_ONLY_FOLDER] if named else stored)
+        for record in stored.get(folder, Stored()).records
+        if is_comparable(record, current)
+    ]
+    own = [match for match in matches if match.folder == machine]
+    exact = [match for match in own if _same_slot(match.record, current)]
+    return exact or own[:1] or [match for match in matches if match.same_machine] or matches
+
+
+def explain_missing(current: Record, stored: Mapping[str, Stored], machine: str) -> str:
+    """Why `find_baselines` found nothing."""
+    namesakes = [
+        Match(folder, record)
+        for folder, file in stored.items()
+        for record in file.records
+        if record.name == current.name
+    ]
+    if usable := [folder for folder, record, _ in namesakes if is_comparable(record, current)]:
+        return f"no baseline in {machine}; pass --opprof-machine={usable[0]}, or {RECORD_AGAIN}"
+    if namesakes:
+        have = " and ".join(sorted({f"({record.conditions})" for _, record, _ in namesakes}))
+        return f"no baseline for ({current.conditions}), only for {have}; {RECORD_AGAIN}"
+    return f"no baseline in {machine}; {RECORD_AGAIN}"
+
+
+def is_comparable(record: Record, current: Record) -> bool:
+    theirs, ours = record.conditions, current.conditions
+    # Without timing, a thread count that was left alone is not written down.
+    if any(one.work_only and one.threads is None for one in (theirs, ours)):
+        theirs = replace(theirs, threads=ours.threads)
+    return record.name == current.name and replace(theirs, work_only=ours.work_only) == ours
 
 
 def _same_slot(one: Record, other: Record) -> bool:
     return (one.name, one.conditions) == (other.name, other.conditions)
-
-
-def find_baseline(
-    current: Record, stored: Mapping[str, Stored], machine: str, *, exact: bool
-) -> tuple[Record | None, str | None]:
-    """The baseline, if any, and what is missing, if anything.
-
-    Unless `exact`, a record that serves for work alone stands in for a missing one.
-    """
-    own = stored.get(machine, Stored()).records
-    match = next((record for record in own if _same_slot(record, current)), None)
-    if match is not None:
-        changes = current.environment.differences(match.environment, hardware=True)
-        if current.conditions.work_only or not changes:
-            return match, None
-        missing = f"the baseline is from other hardware ({'; '.join(changes)}); "
-        return replace(match, samples=[]), missing + _WAYS_OUT_ELSEWHERE
-    stand_in = None if exact else _stand_in(current, stored, machine)
-    if stand_in is not None and current.conditions.work_only:
-        return stand_in, None
-    return stand_in, _explain_missing(current, stored, machine)
-
-
-def _stand_in(current: Record, stored: Mapping[str, Stored], machine: str) -> Record | None:
-    wanted = current.conditions
-    for folder in stored if wanted.work_only else (machine, WORK_ONLY_FOLDER):
-        for record in stored.get(folder, Stored()).records:
-            if (
-                record.name == current.name
-                and replace(record.conditions, work_only=wanted.work_only) == wanted
-                and record.environment.torch == current.environment.torch
-            ):
-                return replace(record, samples=[])
-    return None
-
-
-def _explain_missing(current: Record, stored: Mapping[str, Stored], machine: str) -> str:
-    def namesakes(folder: str) -> list[Record]:
-        return [
-            record
-            for record in stored.get(folder, Stored()).records
-            if record.name == current.name
-            and record.conditions.work_only == current.conditions.work_only
-        ]
-
-    if others := namesakes(machine):
-        have = " and ".join(f"({record.conditions})" for record in others)
-        return f"no baseline for ({current.conditions}), only for {have}; {_WAYS_OUT}"
-    elsewhere = [
-        (
-            current.environment.differences(record.environment, hardware=True)
-            + current.environment.differences(record.environment, hardware=False),
-            folder,
-        )
-        for folder in stored
-        for record in namesakes(folder)
-    ]
-    if not elsewhere:
-        return f"no baseline in {machine}; {_WAYS_OUT}"
-    changes, folder = min(elsewhere, key=lambda pair: len(pair[0]))
-    if not changes:
-        return f"no baseline in {machine}; pass --opprof-machine={folder}, or {_WAYS_OUT}"
-    return (
-        f"no baseline in {machine}, only in {folder} ({'; '.join(changes)}); {_WAYS_OUT_ELSEWHERE}"
-    )
 
 
 def merge(

@@ -8,21 +8,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_opprof.analysis.work.rows import sort_into, total
+from pytest_opprof.model.metrics import row_field
 from pytest_opprof.model.work import Row
 
 # Profiled times are noisy, so time alone makes a culprit only past both of these.
 _MIN_GROWTH = 0.2
 _MIN_SHARE_OF_STEP = 0.05
 _COUNTED = ("calls", "flops", "allocated_bytes", "syncs")
-# The field of a row that adds up to each count.
-ROW_FIELDS = {
-    "flops": "flops",
-    "allocated_bytes": "allocated_bytes",
-    "peak_bytes": "peak_bytes",
-    "retained_bytes": "kept_bytes",
-    "syncs": "syncs",
-    "kernel_count": "calls",
-}
 
 
 def _line(row: Row) -> Hashable:
@@ -51,7 +43,14 @@ class Culprit(Struct):
         assert row is not None
         return row
 
+    @property
+    def is_timed(self) -> bool:
+        """A baseline from other hardware, or of work alone, has no times to differ from."""
+        return self.old is None or self.old.time_us > 0
+
     def delta(self, field: str) -> float:
+        if field == "time_us" and not self.is_timed:
+            return 0.0
         return float(getattr(self.new, field, 0) - getattr(self.old, field, 0))
 
     def changed(self, field: str) -> bool:
@@ -101,7 +100,7 @@ def find_culprits(
         field: max(sum(getattr(row, field) for row in side) for side in (old, new)) or 1
         for field in ("time_us", "allocated_bytes", "flops")
     }
-    decisive = ROW_FIELDS.get(metric or "")
+    decisive = row_field(metric)
 
     def growth(pair: Culprit) -> float:
         return max(0.0, pair.delta(decisive)) if decisive else 0.0

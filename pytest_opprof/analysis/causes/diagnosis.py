@@ -17,6 +17,7 @@ from pytest_opprof.model.work import Row, Work
 _MOST_NAMES = 3
 _LEAST_BYTES = 64 << 10
 _TELLING_SHARE = 0.1
+_NEXT_TO_NO_US = 0.01  # 0 would stand for an unknown time
 
 
 class Diagnosis(Struct):
@@ -46,7 +47,7 @@ def diagnose(old: Work, new: Work, metric: str | None, slower_by_us: float) -> D
         function = f"{python.row.name} at {python.row.source}"
         causes.append(f"the time went outside operators, into Python: {function}")
         # The baseline lists only its slowest functions, so this one need not be new.
-        python.old = python.old or replace(python.row, time_us=0.0)
+        python.old = python.old or replace(python.row, time_us=_NEXT_TO_NO_US)
         causes += _slowest_line(old, new)
         culprits = [python, *(one for one in culprits if one.work_changed)]
     return Diagnosis(causes, culprits)

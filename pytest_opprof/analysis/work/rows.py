@@ -53,14 +53,14 @@ def per_step(tables: list[list[Row]]) -> list[Row]:
                 whole,
                 calls=round(whole.calls / steps, 2),
                 syncs=round(whole.syncs / steps, 2),
-                time_us=round(median(row.time_us for row in rows) * len(rows) / steps, 1),
+                time_us=max(0.1, round(median(r.time_us for r in rows) * len(rows) / steps, 1)),
                 **{field: getattr(whole, field) // steps for field in _WHOLE},
             )
         )
-    merged.sort(key=lambda row: -row.time_us)
     if len(merged) > _MOST_ROWS:
+        merged.sort(key=lambda row: (-row.flops, -row.allocated_bytes, -row.calls, row.name))
         rest = total(merged[_MOST_ROWS:])
         merged[_MOST_ROWS:] = [
             Row("(others)", rest.calls, round(rest.time_us, 1), rest.flops, rest.allocated_bytes)
         ]
-    return merged
+    return sorted(merged, key=lambda row: -row.time_us)

@@ -10,6 +10,7 @@ from pytest_opprof.record.plan import Plan, Recording
 from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.steady import manual_gc, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
+from pytest_opprof.record.timing.tracers import find_tracer
 
 __tracebackhide__ = True
 
@@ -49,6 +50,8 @@ def _explain(
     if recording.timing:
         quick = recording.timing.wall_us[-1] < _SLOW_STEP_US
         steps = 3 if quick and stepper.left > 3 else 1
-        recording.functions = yield from profile_functions(stepper, steps, code)
+        recording.functions, recording.files = yield from profile_functions(stepper, steps, code)
         if plan.lines:
             recording.lines = yield from profile_lines(stepper, plan.lines, code)
+    elif find_tracer() is None:  # cProfile would push another profiler out
+        _, recording.files = yield from profile_functions(stepper, 1, code)

@@ -6,6 +6,7 @@ import enum
 import linecache
 import os
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -28,8 +29,10 @@ class Owner(enum.Enum):
 
 
 class UserCode:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, installed: Mapping[Path, Path] | None = None) -> None:
+        """`installed` leads from each installed copy of the project's code to its source."""
         self._root = root
+        self._installed = installed or {}
         self._files: dict[str, tuple[Owner, str]] = {}
 
     def owner(self, filename: str) -> Owner:
@@ -53,6 +56,9 @@ class UserCode:
         path = Path(os.path.abspath(filename))
         if path.is_relative_to(_OURS):
             return Owner.HARNESS, path.name
+        for copy, source in self._installed.items():
+            if (real := path.resolve()).is_relative_to(copy):
+                path = source / real.relative_to(copy)
         if path.is_relative_to(_TORCH):
             return Owner.TORCH, path.relative_to(_TORCH.parent).as_posix()
         for depth, part in reversed(list(enumerate(path.parts[:-1]))):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cProfile
 import re
+import sys
 from collections import defaultdict
 from statistics import median
 from types import CodeType
@@ -18,12 +19,17 @@ __tracebackhide__ = True
 
 _MOST_FUNCTIONS = 20
 _COMPREHENSION = re.compile(r"(\.<locals>)?\.<(genexpr|listcomp|dictcomp|setcomp)>")
+# As in "<built-in method numpy.array>" and "<method 'encode' of 'tokenizers.Tokenizer' objects>".
+_BUILT_IN_PACKAGE = re.compile(r"(?:built-in method | of ')(\w+)\.")
 
 _Code = CodeType | str  # cProfile gives a built-in function as text
 
 
-def profile_functions(stepper: Stepper, steps: int, code: UserCode) -> Steps[list[PythonTime]]:
-    """Each function's own time per step, longest first."""
+def profile_functions(
+    stepper: Stepper, steps: int, code: UserCode
+) -> Steps[tuple[list[PythonTime], set[str]]]:
+    """Each function's own time per step, longest first, and the files whose code ran."""
+    files: set[str] = set()
     seen: dict[tuple[str, str], list[PythonTime]] = defaultdict(list)
     for _ in range(steps):
         profile = cProfile.Profile(Clock.wall_ns, 1e-3)
@@ -33,14 +39,23 @@ def profile_functions(stepper: Stepper, steps: int, code: UserCode) -> Steps[lis
             yield from stepper.run()
         finally:
             profile.disable()
-        for key, one in _own_times(profile.getstats(), code).items():
+        entries = profile.getstats()
+        files.update(filter(None, (_file(entry.code) for entry in entries)))
+        for key, one in _own_times(entries, code).items():
             seen[key].append(one)
     functions = [
-        ones[0]._replace(time_us=round(median(one.time_us for one in ones), 1))
+        ones[0]._replace(time_us=max(0.1, round(median(one.time_us for one in ones), 1)))
         for ones in seen.values()
         if len(ones) == steps
     ]
-    return sorted(functions, key=lambda one: -one.time_us)[:_MOST_FUNCTIONS]
+    return sorted(functions, key=lambda one: -one.time_us)[:_MOST_FUNCTIONS], files
+
+
+def _file(code: _Code) -> str | None:
+    if not isinstance(code, str):
+        return code.co_filename
+    named = _BUILT_IN_PACKAGE.search(code)
+    return getattr(sys.modules.get(named[1]), "__file__", None) if named else None
 
 
 def _own_times(entries: list[Any], code: UserCode) -> dict[tuple[str, str], PythonTime]:

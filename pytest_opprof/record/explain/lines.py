@@ -32,7 +32,9 @@ def profile_lines(
             sys.settrace(tracer)
     stats = profile.get_stats()
     return [
-        PythonTime(name, *code.place(filename, line), hits, round(ticks * stats.unit * 1e6, 1))
+        PythonTime(
+            name, *code.place(filename, line), hits, max(0.1, round(ticks * stats.unit * 1e6, 1))
+        )
         for (filename, _, name), lines in stats.timings.items()
         for line, hits, ticks in sorted(lines)
     ]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from statistics import median
 
 from pytest_opprof.record.stepper import Steps
-from pytest_opprof.record.timing.lulls import Lulls
 from pytest_opprof.record.timing.timer import Round, Timer
 
 __tracebackhide__ = True
@@ -21,9 +20,6 @@ _WARM_LIMIT_S = 1.0
 _ROUNDS = 30
 _ROUNDS_LIMIT_S = 0.6
 _FEWEST_UNHURRIED_ROUNDS = 5
-_CALM_ROUNDS = 15
-_FEWEST_ROUNDS_IN_A_STATE = 4
-_CALM_LIMIT_S = 1.2
 _DRIFT = 1.25
 _EXTRA_WINDOWS = 3
 
@@ -33,9 +29,8 @@ Pace = Callable[["Pacer"], Steps[None]]
 class Pacer:
     """Drives one timer, or several in turns, and knows which rounds came after the warm-up."""
 
-    def __init__(self, timers: Sequence[Timer], lulls: Lulls | None = None) -> None:
+    def __init__(self, timers: Sequence[Timer]) -> None:
         self.timers = timers
-        self._lulls = lulls
         self._first_kept: int | None = None
         self._order = random.Random()
 
@@ -52,8 +47,6 @@ class Pacer:
             if sized and main.stepper.done >= steps:
                 break
             yield from self.turn(adapt=True)
-            if self._lulls:
-                self._lulls.is_calm(main.rounds[-1].probes_us)
         self._first_kept = len(main.rounds)
 
     def turn(self, *, adapt: bool = False) -> Steps[None]:
@@ -65,67 +58,22 @@ class Pacer:
         if self._first_kept is None:
             yield from self.warm_up()
         main = self.timers[0]
-        if self._lulls:
-            self._lulls.begin()
         for extra in range(_EXTRA_WINDOWS + 1):
             first = len(main.rounds)
-            while not self._enough(main.rounds[first:]):
-                if self._lulls:
-                    # Slow rounds are evidence too, so waiting starts once there are enough.
-                    rounds = main.rounds[first:]
-                    wait = len(rounds) >= _ROUNDS or _spent_s(rounds) >= _ROUNDS_LIMIT_S / 2
-                    yield from main.round(lulls=self._lulls, wait=wait)
-                else:
-                    yield from self.turn()
+            while not _enough(main.rounds[first:]):
+                yield from self.turn()
             self._first_kept = first
             slow = _spent_s(main.rounds[first:]) > 2 * _ROUNDS_LIMIT_S
             if (slow and extra) or not drift(self.kept()[0]):
                 return
 
     def kept(self) -> list[list[Round]]:
-        """Each timer's rounds that count: those of one state of the core, at best the calm one."""
-        warm = self._warm()
-        calm = self._in_state(warm[0], calm=True)
-        if len(calm) >= _FEWEST_ROUNDS_IN_A_STATE:
-            return [calm]
-        slow = self._in_state(warm[0], calm=False)
-        return [slow] if len(slow) >= _FEWEST_ROUNDS_IN_A_STATE else warm
-
-    def disturbed(self) -> list[Round]:
-        """The slow rounds that `kept` left out, if there are enough."""
-        warm = self._warm()[0]
-        slow = self._in_state(warm, calm=False)[:_ROUNDS]
-        calm = self._in_state(warm, calm=True)
-        return slow if min(len(calm), len(slow)) >= _FEWEST_ROUNDS_IN_A_STATE else []
-
-    def _warm(self) -> list[list[Round]]:
-        """The rounds after the warm-up, or the later ones if steps ran out early."""
+        """Each timer's rounds after the warm-up, or the later ones if steps ran out early."""
         count = min(len(timer.rounds) for timer in self.timers)
         first = self._first_kept
         if first is None or count - first < MIN_ROUNDS:
             first = max(0, min(count // 2, count - MIN_ROUNDS))
         return [timer.rounds[first:count] for timer in self.timers]
-
-    def _enough(self, rounds: Sequence[Round]) -> bool:
-        count, spent_s = len(rounds), _spent_s(rounds)
-        if count < _FEWEST_UNHURRIED_ROUNDS or (count < _ROUNDS and spent_s < _ROUNDS_LIMIT_S):
-            return False
-        if not self._lulls or not self._lulls.patient or spent_s > _CALM_LIMIT_S:
-            return True
-        wanted = _CALM_ROUNDS if spent_s < _ROUNDS_LIMIT_S else _FEWEST_ROUNDS_IN_A_STATE
-        return len(self._in_state(rounds, calm=True)) >= wanted or count >= 5 * _ROUNDS
-
-    def _in_state(self, rounds: Sequence[Round], *, calm: bool) -> list[Round]:
-        """Chosen by the probes on both sides of a round, and never by its own time."""
-        if (lulls := self._lulls) is None:
-            return []
-        return [
-            one
-            for one in rounds
-            if one.probes_after_us
-            and lulls.is_calm(one.probes_us) == lulls.is_calm(one.probes_after_us) == calm
-            and (one.is_settled or not calm)
-        ]
 
     def steps_until_steady(self) -> int:
         rounds = self.timers[0].rounds
@@ -137,6 +85,12 @@ class Pacer:
         wall_ns = self.timers[0].clock.wall_ns
         began_ns = wall_ns()
         return lambda: (wall_ns() - began_ns) / 1e9 / len(self.timers)
+
+
+def _enough(rounds: Sequence[Round]) -> bool:
+    if len(rounds) < _FEWEST_UNHURRIED_ROUNDS:
+        return False
+    return len(rounds) >= _ROUNDS or _spent_s(rounds) >= _ROUNDS_LIMIT_S
 
 
 def _spent_s(rounds: Sequence[Round]) -> float:
@@ -152,8 +106,8 @@ def drift(rounds: Sequence[Round]) -> float:
         return median(map(value, late)) / median(map(value, early))
 
     step = ratio(lambda one: one.wall_us - one.delay_us)
-    machine = ratio(lambda one: sum(one.probes_us.values()))
-    # What the probes share is the machine's drift, not the step's.
+    machine = ratio(lambda one: one.probe_us)
+    # What the probe shares is the machine's drift, not the step's.
     if all(max(change, 1 / change) > _DRIFT for change in (step, step / machine)):
         return step - 1
     return 0.0

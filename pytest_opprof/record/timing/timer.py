@@ -6,19 +6,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytest_opprof.model.timing import Timing
+from pytest_opprof.model.timing import PROBE, Timing
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.timing.clock import Clock
-from pytest_opprof.record.timing.lulls import Lulls
-from pytest_opprof.record.timing.probes import Probes
+from pytest_opprof.record.timing.probe import probe_us
 
 __tracebackhide__ = True
 
 _ROUND_US = 1000  # shorter than this, the clock and cold caches show in the reading
-_REWARM_BELOW_US = 5000  # a longer step does not notice what the probes did to the caches
+_REWARM_BELOW_US = 5000  # a longer step does not notice what ran between rounds
 _ROUNDS_TO_LEAVE_ROOM_FOR = 20
-_ROUNDS_TO_SETTLE = 2
 _SINGLE_ROUNDS = 5
 _LARGEST_BATCH = 1000
 
@@ -29,21 +27,10 @@ class Round(NamedTuple):
     wall_us: float
     cpu_us: float
     delay_us: float
-    probes_us: dict[str, float]
+    probe_us: float
     batch: int
-    cost_us: float  # of the whole round, with its set-up and without any wait for a lull
+    cost_us: float  # of the whole round, with its set-up
     steps_done: int  # by its end, of any kind
-    probes_after_us: dict[str, float]  # empty unless it looked for a lull
-    place_in_lull: int
-
-    @property
-    def is_settled(self) -> bool:
-        """A short step reads up to a fifth slower until it has won the core's caches back."""
-        return self.wall_us >= _REWARM_BELOW_US or self.place_in_lull > _ROUNDS_TO_SETTLE
-
-    def probe_us(self, name: str) -> float:
-        before_us = self.probes_us[name]
-        return math.sqrt(before_us * self.probes_after_us.get(name, before_us))
 
 
 class Timer:
@@ -62,7 +49,6 @@ class Timer:
         self._device = device
         self._cold_cache = cold_cache
         self._between_rounds = between_rounds
-        self._probes = Probes(clock.wall_ns)
         self.batch = 1
         self._wall_ns = self._cpu_ns = self._delay_ns = 0
         self._started = (0, 0, 0)
@@ -72,13 +58,11 @@ class Timer:
     def is_short(self) -> bool:
         return bool(self.rounds) and self.rounds[-1].wall_us < _REWARM_BELOW_US
 
-    def round(
-        self, *, adapt: bool = False, lulls: Lulls | None = None, wait: bool = False
-    ) -> Steps[None]:
+    def round(self, *, adapt: bool = False) -> Steps[None]:
         """Adds a round. With `adapt`, also sizes the next one by it."""
         stepper = self.stepper
         self._between_rounds()
-        probes_us = lulls.before(self._probes, wait=wait) if lulls else self._probes.read_us()
+        core_us = probe_us(self.clock)
         probed_ns = self.clock.wall_ns()
         together = stepper.back_to_back and not self._cold_cache
         if together and self.is_short and stepper.limit == math.inf:
@@ -100,12 +84,10 @@ class Timer:
                 max(self._wall_ns, 1) / per_step,
                 min(self._cpu_ns, self._wall_ns) / per_step,
                 self._delay_ns / per_step,
-                probes_us,
+                core_us,
                 batch,
                 (self.clock.wall_ns() - probed_ns) / 1000,
                 stepper.done,
-                lulls.after(self._probes) if lulls else {},
-                lulls.rounds if lulls else 0,
             )
         )
         # The first rounds stay single steps, in case the items are few.
@@ -157,9 +139,6 @@ def to_timing(rounds: Sequence[Round]) -> Timing:
         wall_us=[digits(one.wall_us) for one in rounds],
         cpu_us=[digits(one.cpu_us) for one in rounds],
         delay_us=[digits(one.delay_us) for one in rounds],
-        probes_us={
-            name: [float(f"{one.probe_us(name):.3g}") for one in rounds]
-            for name in rounds[0].probes_us
-        },
+        probes_us={PROBE: [digits(one.probe_us) for one in rounds]},
         batch=rounds[-1].batch,
     )

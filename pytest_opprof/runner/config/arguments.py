@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pytest_opprof.model.work import COUNTS
+from pytest_opprof.model.metrics import BUDGETS, METRICS
 
-METRICS = ("time_us", "wall_us", *COUNTS)
 DEVICE_TYPES = ("cpu", "cuda", "xpu", "npu", "mps", "mtia", "hpu")
 
 
@@ -72,13 +71,10 @@ def _is_functions(value: Any) -> bool:
 
 
 ARGUMENTS: dict[str, Argument] = {
-    "budget_us": _time("limit on a step's median time"),
-    "budget_wall_us": _time("limit on a step's synchronised wall time"),
-    "budget_flops": _amount("limit on a step's FLOPs"),
-    "budget_peak_bytes": _amount("limit on a step's peak memory"),
-    "budget_kernels": _amount("limit on a step's kernels"),
-    "budget_syncs": _amount("limit on a step's synchronisations"),
-    "budget_graph_breaks": _amount("limit on a step's graph breaks"),
+    **{
+        name: (_time if metric.is_time else _amount)(f"limit on a step's {metric.words}")
+        for name, metric in BUDGETS.items()
+    },
     "tolerance": Argument(
         "float",
         "a fraction such as 0.1, or a dict of fractions by metric",

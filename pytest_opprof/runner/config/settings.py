@@ -13,7 +13,8 @@ from pytest_opprof.runner.config.arguments import ARGUMENTS, InvalidArgument, ch
 
 _SWITCHES = {
     "update": "measure and store baselines; implies --opprof",
-    "work_only": "count work and skip timing; these baselines hold on any machine",
+    "work_only": "count work and skip timing",
+    "stored_only": "compare time with the stored samples, and never run the baseline's code",
     "only": "keep only the tests with the perf marker or the opprof fixture",
     "strict": "fail on new, inconclusive and unmeasured too",
     "prune": "delete baselines whose test is gone",
@@ -21,7 +22,10 @@ _SWITCHES = {
 _VALUES = {
     "against": ("REF_OR_DIR", "paired run against another commit or checkout; implies --opprof"),
     "against_python": ("PATH", "the other side's interpreter; implies --opprof"),
-    "runs": ("N", "processes per baseline, and the most for one verdict (default: 5 or 9)"),
+    "runs": (
+        "N",
+        "processes per baseline, and the most for one verdict (default: 3; 4, or 6 pairs)",
+    ),
     "baselines": ("DIR", "where baselines are kept (default: baselines)"),
     "machine": ("NAME", "the baseline folder's name, instead of one derived from the hardware"),
     "report": ("PATH", "the HTML report (default: reports/opprof.html)"),
@@ -39,6 +43,7 @@ class Settings:
     enabled: bool
     update: bool
     work_only: bool
+    stored_only: bool
     only: bool
     strict: bool
     prune: bool
@@ -113,12 +118,19 @@ def read_settings(config: pytest.Config) -> Settings:
         raise pytest.UsageError(
             "a paired run ignores stored baselines; drop --opprof-update or --opprof-against"
         )
+    stored_only_flag = config.getoption("opprof_stored_only")
+    if paired and stored_only_flag:
+        raise pytest.UsageError(
+            "a paired run ignores stored baselines; drop --opprof-stored-only or --opprof-against"
+        )
+    implied = value("update") or work_only_flag or stored_only_flag or paired
     return Settings(
-        enabled=bool(value("enabled") or value("update") or work_only_flag or paired),
+        enabled=bool(value("enabled") or implied),
         against=value("against"),
         against_python=value("against_python"),
         update=bool(value("update")),
         work_only=bool(value("work_only")),
+        stored_only=bool(value("stored_only")),
         only=bool(value("only")),
         strict=bool(value("strict")),
         prune=bool(value("prune")),
@@ -132,6 +144,7 @@ def read_settings(config: pytest.Config) -> Settings:
         replica_timeout_s=value("replica_timeout"),
         defaults=_marker_defaults(config),
         update_flags=[_flag("work_only")] * work_only_flag
+        + [_flag("stored_only")] * stored_only_flag
         + [f"{_flag(name)}={text}" for name, text in given.items() if text is not None],
     )
 

@@ -1,20 +1,41 @@
-"""How xdist workers get baselines: from the controller, since they may share no disk with it."""
+"""How tests get baselines. An xdist worker asks the controller, whose disk it may not share."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import pytest
 
+from pytest_opprof.runner.reference.baseline_code import BaselineCode, CodeFinder
+from pytest_opprof.runner.reference.project import Project
 from pytest_opprof.store.folder import Store, Stored
 
 _CHANNEL_KEY = "opprof_baselines"
 
 
+class Baselines(Protocol):
+    def load(self, test: str) -> dict[str, Stored]:
+        """The test's baselines, by machine."""
+
+    def code(self, machine: str, test: str) -> BaselineCode: ...
+
+    def project(self) -> Project | None: ...
+
+
 class BaselineServer:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, finder: CodeFinder) -> None:
         self._store = store
+        self._finder = finder
+
+    def load(self, test: str) -> dict[str, Stored]:
+        return self._store.load(test)
+
+    def code(self, machine: str, test: str) -> BaselineCode:
+        return self._finder.find(self._store.path(machine, test))
+
+    def project(self) -> Project | None:
+        return self._finder.project
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -24,14 +45,27 @@ class BaselineServer:
             # The worker's rootdir would be the folder above, and no id would find its baseline.
             raise pytest.UsageError('with --rsyncdir, give the tests\' full path, as in "$PWD"')
         channel = node.gateway.newchannel()
-        channel.setcallback(lambda test: channel.send(self._answer(test)))
+        channel.setcallback(lambda question: channel.send(self._answer(*question)))
         node.workerinput[_CHANNEL_KEY] = channel
 
-    def _answer(self, test: str) -> bytes:
-        return msgspec.msgpack.encode(self._store.load(test))
+    def _answer(self, method: str, *args: str) -> bytes:
+        return msgspec.msgpack.encode(getattr(self, method)(*args))
 
 
-def load_from_controller(workerinput: dict[str, Any], test: str) -> dict[str, Stored]:
-    channel = workerinput[_CHANNEL_KEY]
-    channel.send(test)
-    return msgspec.msgpack.decode(channel.receive(), type=dict[str, Stored])
+class BaselineClient:
+    def __init__(self, workerinput: dict[str, Any]) -> None:
+        self._channel = workerinput[_CHANNEL_KEY]
+
+    def load(self, test: str) -> dict[str, Stored]:
+        return msgspec.msgpack.decode(self._ask("load", test), type=dict[str, Stored])
+
+    def code(self, machine: str, test: str) -> BaselineCode:
+        return msgspec.msgpack.decode(self._ask("code", machine, test), type=BaselineCode)
+
+    def project(self) -> Project | None:
+        project: Project | None = msgspec.msgpack.decode(self._ask("project"), type=Project | None)
+        return project
+
+    def _ask(self, *question: str) -> bytes:
+        self._channel.send(question)
+        return bytes(self._channel.receive())

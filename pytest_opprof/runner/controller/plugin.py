@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,35 +19,44 @@ from pytest_opprof.runner.config.settings import Settings, show_path
 from pytest_opprof.runner.controller.outputs import check_destinations, writers
 from pytest_opprof.runner.controller.prune import selection
 from pytest_opprof.runner.controller.spool import Spool
+from pytest_opprof.runner.controller.update import update_baselines
 from pytest_opprof.runner.outcome import ATTRIBUTE, Outcome
-from pytest_opprof.store.folder import Store, Stored
-from pytest_opprof.store.matching import merge
+from pytest_opprof.runner.reference.baseline_code import CodeFinder
+from pytest_opprof.store.folder import Store
 
 
 class Controller:
-    def __init__(self, config: pytest.Config, settings: Settings, store: Store) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, store: Store, finder: CodeFinder
+    ) -> None:
         self.machines: set[str] = set()
         self.devices: set[str] = set()
         self._config = config
         self._settings = settings
         self._store = store
+        self._finder = finder
         self._results: dict[str, list[Result]] = {}
         self._torch_versions: set[str] = set()
         self._passed: dict[str, bool] = {}
-        self._failed: set[str] = set()
+        self._failed: Counter[str] = Counter()  # how many of each test's reports
         self._errors: list[str] = []
         self._wrote_report = False
         self._spool = Spool()
         self._lines: dict[str, int | None] = {}  # where each failed test starts
         check_destinations(settings)
 
+    def pytest_sessionstart(self) -> None:
+        # Before the tests, since people go on editing while they run.
+        if self._settings.update and not self._config.option.collectonly:
+            self._finder.keep_snapshot()
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         nodeid = report.nodeid
         if report.when == "setup":  # a rerun starts afresh
-            self._failed.discard(nodeid)
+            del self._failed[nodeid]
         if report.failed:
-            self._failed.add(nodeid)
+            self._failed[nodeid] += 1
         if report.when == "call":  # the test's own comes after its subtests'
             self._passed[nodeid] = report.passed
         if report.when == "teardown":
@@ -58,6 +68,7 @@ class Controller:
                     self._lines[outcome.test] = None if line is None else line + 1
                 else:
                     self._lines.pop(outcome.test, None)
+                passed |= outcome.store_despite_failure and self._failed[nodeid] == 1
                 self._accept(outcome, passed=passed)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -80,6 +91,10 @@ class Controller:
             for line in terminal.table(results, verbose=self._config.get_verbosity() > 0):
                 write(line.text, **({line.colour: True} if line.colour else {}))
             write(terminal.counts(results), bold=True)
+            if compared := terminal.comparisons(results):
+                write(compared)
+            for warning in terminal.warnings(results):
+                write(f"WARNING: {warning}", yellow=True)
         if not results:
             write("NOTHING WAS MEASURED: no perf test ran to its end", yellow=True, bold=True)
         elif terminal.nothing_compared(results):
@@ -105,7 +120,7 @@ class Controller:
         return terminal.worst_first([one for results in self._results.values() for one in results])
 
     def _accept(self, outcome: Outcome, *, passed: bool) -> None:
-        self.machines.add(outcome.machine)
+        self.machines.update(entry.machine for entry in outcome.entries)
         self.devices.update(entry.result.device for entry in outcome.entries if entry.result.work)
         self._torch_versions.add(outcome.torch)
         self._results[outcome.test] = [entry.result for entry in outcome.entries]
@@ -120,18 +135,9 @@ class Controller:
                     entry.result.notes.append("not stored, because the test did not pass")
 
     def _update(self, outcome: Outcome) -> None:
-        fresh = [entry for entry in outcome.entries if entry.store]
-        # Where a measurement went wrong, the test may not have reached all the others.
-        measured = [entry.record for entry in outcome.entries if entry.record and entry.result.work]
-        whole = len(measured) == len(outcome.entries) and not selection(self._config)
-        prune = self._settings.prune and whole
-        with self._writing(Path(self._store.show(outcome.machine, outcome.test))):
-            old = self._store.load(outcome.test).get(outcome.machine, Stored()).records
-            records = merge(old, [e.record for e in fresh if e.record], measured * prune)
-            if fresh or len(records) != len(old):
-                self._store.save(outcome.machine, outcome.test, records)
-            for entry in fresh:
-                entry.result.stored = True
+        with self._writing(Path(self._store.show(outcome.entries[0].machine, outcome.test))):
+            prune = self._settings.prune and not selection(self._config)
+            update_baselines(self._store, outcome, self._finder.current, prune=prune)
 
     def _facts(self) -> dict[str, str]:
         settings = self._settings

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 
 from pytest_opprof.judge.statistics import median_score
 from pytest_opprof.runner.replicas.pool import Pool, Slot
-from pytest_opprof.runner.replicas.process import Replica, ReplicaError
-from pytest_opprof.runner.replicas.protocol import Done, Finish, Reply, Request, Run, Turn, Waiting
+from pytest_opprof.runner.replicas.protocol import Done, Finish, Reply, Run, Turn, Waiting
 
 _FEWEST_TURNS = 6
 _TURNS = 20
@@ -20,16 +19,13 @@ _PRECISE_ENOUGH = 0.007  # standard error of the median log ratio
 
 
 def run_pair(pool: Pool, runs: Mapping[Slot, Run], timeout_s: float) -> dict[Slot, Done]:
+    """`runs` has this side's first."""
     slots = list(runs)
     pool.start(slots, timeout_s)
     order = random.Random()
-    with pool.using(slots) as replicas:
-
-        def ask(slot: Slot, request: Request) -> Reply:
-            return _ask(replicas[slot], slot, request, timeout_s)
-
+    with pool.using(slots):
         # One at a time, so that neither warms up or profiles beside the other.
-        replies = {slot: ask(slot, runs[slot]) for slot in order.sample(slots, len(slots))}
+        replies = {s: pool.ask(s, runs[s], timeout_s) for s in order.sample(slots, len(slots))}
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
         core = order.choice(sorted(cores)) if cores else None
         ratios: list[float] = []
@@ -44,21 +40,15 @@ def run_pair(pool: Pool, runs: Mapping[Slot, Run], timeout_s: float) -> dict[Slo
             if _enough(ratios, spent_us):
                 break
             for slot in order.sample(slots, len(slots)):
-                replies[slot] = ask(slot, turn)
+                replies[slot] = pool.ask(slot, turn, timeout_s)
         done = {}
         for slot, reply in replies.items():
-            reply = reply if isinstance(reply, Done) else ask(slot, Finish())
+            # Without this side, the old one's time can still be set against the first process's.
+            finish = Finish(time_alone=turn is None and slot != slots[0])
+            reply = reply if isinstance(reply, Done) else pool.ask(slot, finish, timeout_s)
             assert isinstance(reply, Done)
             done[slot] = reply
         return done
-
-
-def _ask(replica: Replica, slot: Slot, request: Request, timeout_s: float) -> Reply:
-    replica.send(request)
-    try:
-        return replica.receive(timeout_s)
-    except ReplicaError as error:
-        raise ReplicaError(f"on {slot[0]}, {error}") from None
 
 
 def _all_waiting(replies: Mapping[Slot, Reply]) -> list[Waiting]:

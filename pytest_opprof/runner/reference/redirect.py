@@ -7,6 +7,7 @@ compare that code with itself and always pass.
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -22,15 +23,30 @@ _INSTALLED = {"site-packages", "dist-packages"}
 class Roots(Struct, frozen=True):
     this: str
     other: str
-    # An installed copy of the project is this side's only if both sides share an interpreter.
     same_python: bool = True
+    installed: dict[str, str] = {}  # each copy of the project's code, and its place in the project
+    modules: frozenset[str] | None = None  # the project's own; any other is a build product
+    changed_native_file: str | None = None
 
     def counterpart(self, path: str | Path) -> Path | None:
-        """The other side's version of one of this checkout's files; None for any other file."""
+        """The other side's version of one of this side's files; None for any other file."""
+        relative = self.relative(path)
+        return None if relative is None else Path(self.other, relative)
+
+    def is_built(self, path: str) -> bool:
+        relative = self.relative(path)
+        return not (relative is None or self.modules is None or relative.as_posix() in self.modules)
+
+    def relative(self, path: str | Path) -> Path | None:
         real, this, other = Path(path).resolve(), Path(self.this), Path(self.other)
-        if this == other or not real.is_relative_to(this) or real.is_relative_to(_OURS):
+        if this == other or real.is_relative_to(_OURS):
             return None
-        if real.is_relative_to(other) and other.is_relative_to(this):
+        for copy, source in self.installed.items():
+            if real.is_relative_to(copy):
+                return Path(source) / real.relative_to(copy)
+        if not real.is_relative_to(this) or (
+            real.is_relative_to(other) and other.is_relative_to(this)
+        ):
             return None
         relative = real.relative_to(this)
         prefixes = (Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix))
@@ -38,7 +54,16 @@ class Roots(Struct, frozen=True):
             real.is_relative_to(prefix) and not this.is_relative_to(prefix) for prefix in prefixes
         ):
             return None  # a virtual environment inside the checkout
-        return other / relative
+        return relative
+
+    def on_this_side(self, folder: str) -> list[str]:
+        """The places that one of the other side's folders stands for."""
+        places = {self.this: ".", **self.installed}
+        return [
+            str(place / Path(folder).relative_to(theirs))
+            for place, source in places.items()
+            if Path(folder).is_relative_to(theirs := Path(self.other, source))
+        ]
 
     def translate(self, path: str) -> str:
         return str(self.counterpart(path) or path) if Path(path).is_absolute() else path
@@ -50,6 +75,7 @@ class Redirect:
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
         self._checked: set[str] = set()
+        self._found: list[tuple[str, bool]] = []
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -58,7 +84,7 @@ class Redirect:
         found = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
         spec = next(filter(None, found), None)
         if spec is None:
-            return None
+            return self._built_on_this_side(name, path)
         if not spec.has_location or spec.origin is None:
             if folders := spec.submodule_search_locations:  # a namespace package
                 translated = [self._roots.translate(folder) for folder in folders]
@@ -70,25 +96,45 @@ class Redirect:
                 return importlib.util.spec_from_file_location(name, counterpart)
             if moved := _in_checkout(name, self._roots.other):
                 return moved
-            raise ModuleNotFoundError(f"No module named {name!r} on the other side", name=name)
-        if path is None and self._is_installed_project(name, spec.origin):
-            return _in_checkout(name, self._roots.other) or spec
+            if not self._roots.is_built(spec.origin):
+                raise ModuleNotFoundError(f"No module named {name!r} on the other side", name=name)
         return spec
 
     def leak(self) -> str | None:
-        """A module of this checkout that was imported all the same."""
-        for name in sys.modules.keys() - self._checked:
-            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if isinstance(file, str) and Path(file).is_absolute() and self._roots.counterpart(file):
-                return f"{name} ({Path(file).resolve().relative_to(self._roots.this)})"
-            self._checked.add(name)
-        return None
+        """A module of this side's source that was imported all the same."""
+        return next((what for what, built in self._from_this_side() if not built), None)
 
-    def _is_installed_project(self, name: str, origin: str) -> bool:
-        roots = self._roots
-        installed = bool(_INSTALLED & set(Path(origin).parts))
-        differ = roots.same_python and roots.this != roots.other
-        return installed and differ and _in_checkout(name, roots.this) is not None
+    def stale_build(self) -> str | None:
+        """A build product of this side that was loaded, although its source has changed."""
+        built = (what for what, built in self._from_this_side() if built)
+        # Tools such as setuptools-scm write a version file, which has no native source.
+        stale = (what for what in built if not what.endswith("version.py)"))
+        return next(stale, None) if self._roots.changed_native_file else None
+
+    def _from_this_side(self) -> list[tuple[str, bool]]:
+        loaded = {
+            name: getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            for name in sys.modules.keys() - self._checked
+        }
+        if ops := getattr(sys.modules.get("torch"), "ops", None):
+            loaded |= {
+                Path(f).name: f for f in ops.loaded_libraries if Path(f).name not in self._checked
+            }
+        for name, file in loaded.items():
+            if (
+                isinstance(file, str)
+                and os.path.isabs(file)
+                and (place := self._roots.relative(file))
+            ):
+                self._found.append((f"{name} ({place.as_posix()})", self._roots.is_built(file)))
+        self._checked |= loaded.keys()
+        return self._found
+
+    def _built_on_this_side(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """For a checkout of the user's own, into which nothing is linked."""
+        folders = [one for folder in path or sys.path for one in self._roots.on_this_side(folder)]
+        spec = PathFinder.find_spec(name, folders)
+        return spec if spec and spec.origin and self._roots.is_built(spec.origin) else None
 
 
 def _in_checkout(name: str, root: str) -> ModuleSpec | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from pytest_opprof.runner.replicas.protocol import Start
 
 # glibc's small-block caches keep a freed tensor from merging with its padding, so some processes
 # cycle through twice as much memory as others. This can be set only as a process starts, so it
-# suits a paired run alone, where both sides are replicas.
+# suits pairs alone, where both sides are replicas.
 _REUSE_FREED_BLOCKS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 # Replicas start side by side but run tests one at a time, so a slow import is cheaper at the start.
 _FEWEST_TESTS_TO_PRELOAD = 10
@@ -37,6 +38,8 @@ def describe_launch(
     )
     # pytest-cov's variables would switch coverage on in the replica.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("COV_CORE_", "COVERAGE_PROC"))}
-    if settings.paired:
-        env.setdefault("GLIBC_TUNABLES", _REUSE_FREED_BLOCKS)
     return Launch(sys.executable, config.invocation_params.dir, env, start)
+
+
+def for_pairs(launch: Launch) -> Launch:
+    return dataclasses.replace(launch, env={"GLIBC_TUNABLES": _REUSE_FREED_BLOCKS, **launch.env})

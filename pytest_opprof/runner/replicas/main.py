@@ -7,6 +7,9 @@ import os
 import sys
 from pathlib import Path
 
+#: Holds folders to search after the interpreter's own libraries.
+LATE_PATH = "OPPROF_LATE_PYTHONPATH"
+
 
 def main() -> int:
     # Tests may read and print, so the parent's pipes move off the standard descriptors.
@@ -16,6 +19,7 @@ def main() -> int:
 
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    sys.path += filter(None, os.environ.pop(LATE_PATH, "").split(os.pathsep))
     spec = importlib.util.spec_from_file_location("pytest_opprof", here.parents[1] / "__init__.py")
     assert spec is not None
     assert spec.loader is not None

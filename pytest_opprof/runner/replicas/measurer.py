@@ -14,10 +14,16 @@ from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.recorder import Recorder
 from pytest_opprof.record.steady import pinned_to
 from pytest_opprof.record.stepper import Stepper, Steps
-from pytest_opprof.record.timing.lulls import Lulls
 from pytest_opprof.record.timing.pacing import Pacer
 from pytest_opprof.runner.config.marker import Options
-from pytest_opprof.runner.replicas.protocol import MeasurementRequest, Run, Start, Turn, Waiting
+from pytest_opprof.runner.replicas.protocol import (
+    Finish,
+    MeasurementRequest,
+    Run,
+    Start,
+    Turn,
+    Waiting,
+)
 from pytest_opprof.runner.worker.measurer import Measurer
 
 
@@ -27,7 +33,6 @@ class UnderParent:
     def __init__(self, guard: ProfilerGuard, root: Path) -> None:
         self.guard = guard
         self.code = UserCode(root)
-        self.lulls = Lulls()
 
     def lock(self, name: str) -> None:
         pass
@@ -41,54 +46,50 @@ class ReplicaMeasurer(Measurer):
         self, start: Start, request: Run, host: UnderParent, wait: Callable[[Waiting], object]
     ) -> None:
         """`wait` tells the parent that this side is ready, and returns its answer."""
-        self._is_other_side = start.roots is not None
         super().__init__(request.test, host, start.defaults, work_only=start.work_only)
         self._request = request
-        self._known = {known.name: known for known in request.known}
+        self._asked = {asked.name: asked for asked in request.measurements}
         self._wait = wait
 
     def measure(
         self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
     ) -> Steps[None]:
-        known = self._known.get(name)
-        if known is None or not known.wanted:
+        asked = self._asked.get(name)
+        if asked is None or not asked.wanted:
             for side in filter(None, (stepper, reference)):
                 yield from side.once()
             return
-        lulls = self._host.lulls
-        lulls.best_us = min(lulls.best_us, known.best_probe_us or lulls.best_us)
-        lulls.patience_s = self._request.patience_s
         named = options.plan.device
         plan = dataclasses.replace(
             options.plan,
-            device=named if named and named.startswith(known.device) else known.device,
-            threads=known.threads,
-            cold_cache=known.cold_cache,
+            device=named if named and named.startswith(asked.device) else asked.device,
+            threads=asked.threads,
+            cold_cache=asked.cold_cache,
             profiler=options.plan.without_handlers().profiler,  # they have run in the parent
             ranges=None,
-            explain=options.plan.explain and self._is_other_side,
+            explain=options.plan.explain and self._request.explain,
         )
         recorder = Recorder(
             plan,
             stepper,
             self._host,
             profile=self._request.profile,
-            pace=None if self._work_only else functools.partial(self._pace, known),
+            pace=None if self._work_only else functools.partial(self._pace, asked),
             reference=reference,
         )
-        yield from self._record(known.name, recorder)
+        yield from self._record(asked.name, recorder)
 
     def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
-        if name in self._known and self._known[name].wanted:
+        if name in self._asked and self._asked[name].wanted:
             super().load(name, options, path, lanes)
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
         own = self.measured[name].figures if name in self.measured else {}
-        parents = self._known[name].figures if name in self._known else {}
+        parents = self._asked[name].figures if name in self._asked else {}
         return {**parents, **own}, "only one side has this measurement"
 
-    def _pace(self, known: MeasurementRequest, pacer: Pacer) -> Steps[None]:
-        yield from pacer.warm_up(known.warm_steps)
+    def _pace(self, asked: MeasurementRequest, pacer: Pacer) -> Steps[None]:
+        yield from pacer.warm_up(asked.warm_steps)
         if not self._request.in_turns:
             yield from pacer.run()
             return
@@ -96,9 +97,11 @@ class ReplicaMeasurer(Measurer):
         with ExitStack() as stack:
             waiting = Waiting(timer.batch)
             while isinstance(turn := self._wait(waiting), Turn):
-                if not waiting.step_us and known.threads == 1:
+                if not waiting.step_us and asked.threads == 1:
                     stack.enter_context(pinned_to(turn.core))
                 timer.batch = turn.batch
                 yield from pacer.turn()
                 last = timer.rounds[-1]
                 waiting = Waiting(timer.batch, max(last.wall_us - last.delay_us, 1e-3))
+        if isinstance(turn, Finish) and turn.time_alone:
+            yield from pacer.run()

@@ -6,14 +6,16 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pytest_opprof.runner.replicas.process import Launch, Replica, ReplicaError
-from pytest_opprof.runner.replicas.protocol import Done, Run
+from pytest_opprof.runner.replicas.process import Launch, Replica, ReplicaDied, ReplicaError
+from pytest_opprof.runner.replicas.protocol import Done, Reply, Request
 
 Slot = tuple[str, int]  # a side and a number
+ALONE = "alone"  # this checkout, started as pytest was, for samples that are stored or held to them
+THIS_SIDE = "this side"  # this checkout, started as an old side is, for pairs
 
 _LEAST_START_S = 60
 
@@ -28,9 +30,6 @@ class Pool:
         self._temp_root = tempfile.gettempdir()
         self._folder: Path | None = None
         self._janitor: subprocess.Popen[bytes] | None = None
-
-    def __contains__(self, slot: Slot) -> bool:
-        return slot in self._replicas
 
     @property
     def folder(self) -> Path:
@@ -50,48 +49,53 @@ class Pool:
 
     def start(self, slots: Sequence[Slot], timeout_s: float) -> None:
         """Starts those that are missing, and waits, so that none starts up while another times."""
-        missing = [slot for slot in slots if slot not in self._replicas]
-        for side, _ in missing:
-            if reason := self._cannot_start.get(side):
-                raise ReplicaError(reason)
+        missing = [s for s in slots if s not in self._replicas and s[0] not in self._cannot_start]
         at_once = os.cpu_count() or 1
         for first in range(0, len(missing), at_once):
             batch = missing[first : first + at_once]
             with self.using(batch):
                 for slot in batch:
                     self._spawn(slot)
-                for slot in batch:
+                for slot in filter(self._replicas.__contains__, batch):
                     try:
                         self._replicas[slot].receive(max(timeout_s, _LEAST_START_S))
                     except ReplicaError as error:
                         # It would fail the same way for every later test.
-                        self._cannot_start[slot[0]] = f"{error} while starting {slot[0]}"
-                        raise ReplicaError(self._cannot_start[slot[0]]) from None
+                        self._cannot_start[slot[0]] = f"{error} while starting"
+                        self._discard(slot, wait=False)
 
     @contextmanager
-    def using(self, slots: Sequence[Slot]) -> Iterator[dict[Slot, Replica]]:
+    def using(self, slots: Sequence[Slot]) -> Iterator[None]:
         """After any exception these replicas are in an unknown state, so they are replaced."""
         try:
-            yield self._replicas
+            yield
         except BaseException:
             for slot in slots:
                 self._discard(slot, wait=False)
             raise
 
-    def ask(self, slot: Slot, request: Run, timeout_s: float) -> Done:
+    def ask(self, slot: Slot, request: Request, timeout_s: float) -> Reply:
+        """A replica that cannot answer is replaced, and the reply says what became of it."""
         self.start([slot], timeout_s)
-        with self.using([slot]) as replicas:
-            replicas[slot].send(request)
-            reply = replicas[slot].receive(timeout_s)
-        assert isinstance(reply, Done)
-        return reply
+        if slot not in self._replicas:
+            return Done(lost=self._cannot_start[slot[0]])
+        try:
+            with self.using([slot]):
+                self._replicas[slot].send(request)
+                return self._replicas[slot].receive(timeout_s)
+        except ReplicaError as error:
+            return Done(lost=str(error), crashed=isinstance(error, ReplicaDied))
+
+    def stop(self, unwanted: Callable[[Slot], bool]) -> None:
+        slots = list(filter(unwanted, self._replicas))
+        for slot in slots:
+            self._replicas[slot].ask_to_stop()
+        for slot in slots:
+            self._discard(slot, wait=True)
 
     def close(self) -> None:
         try:
-            for replica in self._replicas.values():
-                replica.ask_to_stop()
-            for slot in list(self._replicas):
-                self._discard(slot, wait=True)
+            self.stop(lambda slot: True)
         finally:
             if self._janitor is not None:
                 self._tell_janitor("")
@@ -103,9 +107,10 @@ class Pool:
         try:
             replica = Replica(self.launches[slot[0]], self.folder / f"replica-{self._started}")
         except OSError as error:
-            raise ReplicaError(f"a replica could not be started: {error}") from None
-        self._replicas[slot] = replica
-        self._tell_janitor(f"+{replica.pid}")
+            self._cannot_start[slot[0]] = f"a replica could not be started: {error}"
+        else:
+            self._replicas[slot] = replica
+            self._tell_janitor(f"+{replica.pid}")
 
     def _discard(self, slot: Slot, *, wait: bool) -> None:
         if (replica := self._replicas.pop(slot, None)) is not None:

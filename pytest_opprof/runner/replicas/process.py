@@ -24,6 +24,10 @@ class ReplicaError(Exception):
     """A replica gave no sample. The message says why."""
 
 
+class ReplicaDied(ReplicaError):
+    """Its process ended without an answer."""
+
+
 @dataclass(frozen=True)
 class Launch:
     python: str
@@ -65,7 +69,7 @@ class Replica:
                 f"a replica hung for {timeout_s:.0f} s (--opprof-replica-timeout allows more)"
             ) from None
         if reply is None:
-            raise ReplicaError(f"a replica {self._cause_of_death()}")
+            raise ReplicaDied(f"a replica {self._cause_of_death()}")
         return reply
 
     def ask_to_stop(self) -> None:

@@ -38,15 +38,14 @@ class MeasurementRequest(Struct):
     cold_cache: bool
     warm_steps: int | None
     wanted: bool  # if not, its step runs once, unmeasured
-    best_probe_us: float | None
 
 
 class Run(Struct, tag=True):
     test: str
-    known: list[MeasurementRequest]
+    measurements: list[MeasurementRequest]
     profile: bool = False
+    explain: bool = False
     in_turns: bool = False  # wait for a Turn before each round
-    patience_s: float = 0.0  # how long to wait for a calm core
 
 
 class Turn(Struct, tag=True):
@@ -56,6 +55,8 @@ class Turn(Struct, tag=True):
 
 class Finish(Struct, tag=True):
     """No more turns: run the rest of the test."""
+
+    time_alone: bool = False
 
 
 class Stop(Struct, tag=True):
@@ -73,9 +74,12 @@ class Waiting(Struct, tag=True):
 
 class Done(Struct, tag=True):
     measured: list[Measured] = []
-    failure: str | None = None
+    failure: str | None = None  # what became of the test
+    lost: str | None = None  # what became of the replica
+    crashed: bool = False
     absent: bool = False  # there is no such test
     leak: str | None = None  # a module that came from the wrong side
+    stale_build: str | None = None  # one that was built from the other side's native source
 
 
 Request = Run | Turn | Finish | Stop

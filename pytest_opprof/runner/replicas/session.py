@@ -107,12 +107,14 @@ class _Session:
         # Only now, as in the parent: the project's own set-up may decide which torch is imported.
         from pytest_opprof.record.devices import release_memory
         from pytest_opprof.record.dynamo import preload
+        from pytest_opprof.record.garbage import GarbageCollector
         from pytest_opprof.record.profiler.guard import ProfilerGuard
         from pytest_opprof.runner.replicas.measurer import ReplicaMeasurer, UnderParent
 
         if self._start.preload:
             preload()
         self._collections.resume()
+        garbage = GarbageCollector()
         items = {stable_id(item): item for item in session.items}
         with closing(ProfilerGuard()) as guard:
             host = UnderParent(guard, session.config.rootpath)
@@ -120,8 +122,14 @@ class _Session:
             while isinstance(request := protocol.receive(self._requests, Request), Run):
                 self._measurer = ReplicaMeasurer(self._start, request, host, self._wait)
                 done = self._run(request.test, items.get(request.test))
+                self._measurer = None
+                garbage.collect_if_grown()
                 release_memory()
-                done.leak = self._redirect.leak() if self._redirect else None
+                if self._redirect:
+                    done.leak, done.stale_build = (
+                        self._redirect.leak(),
+                        self._redirect.stale_build(),
+                    )
                 protocol.send(self._replies, done)
         # The parent waits for the exit, most of which would go on collecting torch's objects.
         gc.freeze()

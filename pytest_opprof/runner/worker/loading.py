@@ -1,4 +1,4 @@
-"""`opprof.load`: a take from a trace that another tool recorded."""
+"""`opprof.load`: a measurement from a trace that another tool recorded."""
 
 from __future__ import annotations
 

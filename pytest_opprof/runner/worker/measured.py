@@ -1,4 +1,4 @@
-"""One process's take of one measurement: the recording, counted and made fit to send."""
+"""What one process measured: the recording, counted and made fit to send."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class Measured(Struct):
     input_error: str | None = None
     notes: list[str] = []
     from_file: bool = False
+    files: list[str] = []  # whose code ran in a step
 
 
 def from_recording(
@@ -48,6 +49,7 @@ def from_recording(
     )
     measured = Measured(record, recording.lock_name, recording.reference, recording.warm_steps)
     measured.unmeasured_reason, measured.notes = recording.unmeasured_reason, list(recording.notes)
+    measured.files = [file.encode(errors="replace").decode() for file in recording.files]
     if recording.sites:
         attribute(recording.cycles, recording.sites)
     if recording.cycles:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -11,9 +11,9 @@ import pytest
 from pytest_opprof.runner.api.fixture import MEASURERS
 from pytest_opprof.runner.config.marker import is_perf_test
 from pytest_opprof.runner.config.settings import Settings
+from pytest_opprof.runner.controller.baseline_server import Baselines
 from pytest_opprof.runner.outcome import ATTRIBUTE
 from pytest_opprof.runner.worker.progress import Progress
-from pytest_opprof.store.folder import Stored
 
 if TYPE_CHECKING:
     from pytest_opprof.runner.worker.measurer import Measurer
@@ -23,12 +23,10 @@ __tracebackhide__ = True
 
 
 class WorkerPlugin:
-    def __init__(
-        self, config: pytest.Config, settings: Settings, load: Callable[[str], dict[str, Stored]]
-    ) -> None:
+    def __init__(self, config: pytest.Config, settings: Settings, baselines: Baselines) -> None:
         self._config = config
         self._settings = settings
-        self._load = load
+        self._baselines = baselines
         self._progress = Progress(quiet=config.get_verbosity() < -1)
         self._session: WorkerSession | None = None
         config.stash[MEASURERS] = self._measurer_for
@@ -89,5 +87,5 @@ class WorkerPlugin:
             # Imports torch, which an xdist controller never needs.
             from pytest_opprof.runner.worker.session import WorkerSession
 
-            self._session = WorkerSession(session, self._settings, self._load, self._progress)
+            self._session = WorkerSession(session, self._settings, self._baselines, self._progress)
         return self._session

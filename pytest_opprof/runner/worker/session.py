@@ -2,49 +2,47 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
-from pytest_opprof.judge.evidence import DEFAULT_RUNS, Rules
-from pytest_opprof.judge.verdict import Decision
-from pytest_opprof.model.timing import probe_us
+from pytest_opprof.judge.evidence import Evidence, Failure, Rules
+from pytest_opprof.judge.verdict import Decision, decide
+from pytest_opprof.model.timing import Pair
 from pytest_opprof.record.devices import release_memory
 from pytest_opprof.record.explain.code import UserCode
+from pytest_opprof.record.garbage import GarbageCollector
 from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.recorder import empty_recording
 from pytest_opprof.record.timing.clock import Clock
-from pytest_opprof.record.timing.lulls import Lulls
 from pytest_opprof.report.json import junit_properties
 from pytest_opprof.report.message import failure_message, update_command
 from pytest_opprof.runner.api.body import body_failed, measured_body
 from pytest_opprof.runner.api.measurement import FigureUnavailable
 from pytest_opprof.runner.config.marker import Options, is_perf_test, options_for
 from pytest_opprof.runner.config.settings import Settings, show_path
+from pytest_opprof.runner.controller.baseline_server import Baselines
 from pytest_opprof.runner.failing import fail
 from pytest_opprof.runner.ids import stable_id
 from pytest_opprof.runner.outcome import Entry, Outcome
-from pytest_opprof.runner.reference.launch import describe_other_launch
-from pytest_opprof.runner.reference.sampling import OTHER_SIDE, compare_sides
-from pytest_opprof.runner.replicas.capacity import default_runs, laps
-from pytest_opprof.runner.replicas.launch import describe_launch
-from pytest_opprof.runner.replicas.pool import Pool
+from pytest_opprof.runner.reference.installed import find_copies, stale_copy_notes
+from pytest_opprof.runner.reference.old_sides import OldSides
+from pytest_opprof.runner.replicas.launch import describe_launch, for_pairs
+from pytest_opprof.runner.replicas.pool import ALONE, THIS_SIDE, Pool
+from pytest_opprof.runner.worker.baselines import attach_baseline
 from pytest_opprof.runner.worker.lock import DeviceLock
 from pytest_opprof.runner.worker.measured import Measured, describe_own_error, from_recording
 from pytest_opprof.runner.worker.measurer import Measurer
+from pytest_opprof.runner.worker.packages import Packages
+from pytest_opprof.runner.worker.pending import PendingVerdict
 from pytest_opprof.runner.worker.progress import Progress
-from pytest_opprof.runner.worker.sampling import (
-    BRIEF_PATIENCE_S,
-    PATIENCE_S,
-    THIS_SIDE,
-    PendingVerdict,
-    attach_baseline,
-    settle,
-)
-from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Stored
+from pytest_opprof.runner.worker.sampling import Sampler, gather_evidence
+from pytest_opprof.store.folder import WORK_ONLY_FOLDER
 from pytest_opprof.store.machine import machine_key
 
 __tracebackhide__ = True
@@ -57,27 +55,32 @@ class WorkerSession:
         self,
         session: pytest.Session,
         settings: Settings,
-        load: Callable[[str], dict[str, Stored]],
+        baselines: Baselines,
         progress: Progress,
     ) -> None:
         self.say = progress.say
         self._config = session.config
         self._settings = settings
-        self._load = load
+        self._baselines = baselines
         self._progress = progress
         self._lock = DeviceLock(progress.say)
         items = list(filter(is_perf_test, session.items)) or session.items
         self._tests = len(items)
         self._pool = Pool()
-        launch = self._pool.launches[THIS_SIDE] = describe_launch(self._config, settings, items)
-        if settings.paired:
-            other = describe_other_launch(self._config, settings, launch, self._pool.folder)
-            self._pool.launches[OTHER_SIDE] = other
+        launch = describe_launch(self._config, settings, items)
+        self._pool.launches |= {ALONE: launch, THIS_SIDE: for_pairs(launch)}
+        project = baselines.project()
+        if project and not self._config.rootpath.resolve().is_relative_to(project.root):
+            project = None  # this worker is on another host
+        root = Path(project.root if project else self._config.rootpath)
+        self._copies = find_copies(root, project.files if project else (), sys.path)
+        self._packages = Packages(copy.path for copy in self._copies)
+        self._old_sides = OldSides(self._config, self._pool, project, self._copies)
+        self._other_side = self._old_sides.for_paired_run(settings) if settings.paired else None
+        self._garbage = GarbageCollector()
         self.guard = ProfilerGuard()
-        # A paired verdict does not rest on this process's sample.
-        patience_s = PATIENCE_S if settings.update else BRIEF_PATIENCE_S
-        self.lulls = Lulls(0 if settings.paired else patience_s)
-        self.code = UserCode(self._config.rootpath)
+        sources = {copy.path: root / copy.source for copy in self._copies}
+        self.code = UserCode(self._config.rootpath, sources)
         # What a replica may have to repeat before it reaches a test: imports and fixtures.
         self._preparation_s = Clock.process_ns() / 1e9
         self._call_began_ns = Clock.wall_ns()
@@ -107,6 +110,7 @@ class WorkerSession:
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
+        self._garbage.collect_if_grown()  # pytest has only now let go of the last test's fixtures
         began_ns = Clock.wall_ns()
         try:
             yield
@@ -139,6 +143,8 @@ class WorkerSession:
         finally:
             self._release()
         if failures := [decision for decision in decisions if decision.result.fails]:
+            assert self._outcome is not None
+            self._outcome.store_despite_failure = all(one.store for one in failures)
             report = show_path(self._config, self._settings.report)
             update = self._update_command(item)
             messages = [failure_message(one.result, report, update) for one in failures]
@@ -159,41 +165,18 @@ class WorkerSession:
     def _judge(
         self, item: pytest.Item, measurer: Measurer, unmeasured_reason: str | None
     ) -> list[Decision]:
-        cases = self._open_cases(item, measurer, unmeasured_reason)
-        if not cases:
+        pending = self._open_verdicts(item, measurer, unmeasured_reason)
+        if not pending:
             return []
-        environments = [case.take.record.environment for case in cases]
-        environment = max(environments, key=lambda one: one.device_model)
-        machine = self._settings.machine or (
-            WORK_ONLY_FOLDER if self._settings.work_only else machine_key(environment)
-        )
         if unmeasured_reason is None:
             release_memory()
-            self._lock.hold(case.take.lock_name for case in cases)
-            if self._settings.paired:
-                compare_sides(cases, self._pool, self._timeout_s(), self.say)
-            else:
-                stored = self._load(self._test)
-                for case in cases:
-                    attach_baseline(case, stored, machine)
-        for case in cases:
-            baseline = case.evidence.baseline
-            known_us = map(probe_us, baseline.samples if baseline else ())
-            self.lulls.best_us = min([self.lulls.best_us, *filter(None, known_us)])
-            case.best_probe_us = self.lulls.best_us if self.lulls.best_us < math.inf else None
-        decisions = settle(cases, self._pool, self._timeout_s(), self.say)
-
-        entries = []
-        update = self._update_command(item)
-        for case, decision in zip(cases, decisions, strict=True):
-            if decision.result.verdict == "improved" and update:
-                decision.result.notes.append(f"to guard the gain: {update}")
-            record = case.evidence.record if self._settings.update else None
-            sides = {THIS_SIDE if self._settings.paired else "this run": case.take}
-            sides |= {OTHER_SIDE: case.other_take} if case.other_take else {}
-            traces = [(label, take.trace) for label, take in sides.items() if take.trace]
-            entries.append(Entry(decision.result, record, decision.store, traces))
-        self._outcome = Outcome(self._test, machine, environment.torch, entries)
+            self._lock.hold(one.measured.lock_name for one in pending)
+            self._attach_references(pending)
+            sampler = Sampler(self._test, pending, self._pool, self._timeout_s(), self.say)
+            gather_evidence(pending, sampler)
+        decisions = [decide(one.evidence, one.rules) for one in pending]
+        entries = [self._entry(item, *both) for both in zip(pending, decisions, strict=True)]
+        self._outcome = Outcome(self._test, pending[0].measured.record.environment.torch, entries)
         # Assigned, not appended to, because a rerun uses the same item.
         properties = [pair for one in decisions for pair in junit_properties(one.result)]
         item.user_properties[:] = [
@@ -202,38 +185,76 @@ class WorkerSession:
         ]
         return decisions
 
-    def _open_cases(
+    def _open_verdicts(
         self, item: pytest.Item, measurer: Measurer, unmeasured_reason: str | None
     ) -> list[PendingVerdict]:
-        takes, options = dict(measurer.measured), dict(measurer.options)
-        if not takes and not unmeasured_reason and not measurer.opted_out and is_perf_test(item):
+        measured, options = dict(measurer.measured), dict(measurer.options)
+        if not (measured or unmeasured_reason or measurer.opted_out) and is_perf_test(item):
             options[None] = options_for(item, measurer.defaults)
             recording = empty_recording(
                 "the test asked for the opprof fixture and measured nothing"
             )
             work_only = self._settings.work_only
-            takes[None] = from_recording(None, options[None].plan, recording, work_only=work_only)
-        cases = [self._open_case(takes[name], options[name]) for name in takes]
-        for case in cases:
-            case.evidence.unmeasured_reason = unmeasured_reason or case.evidence.unmeasured_reason
-        return cases
+            measured[None] = from_recording(
+                None, options[None].plan, recording, work_only=work_only
+            )
+        return [self._open(measured[name], options[name], unmeasured_reason) for name in measured]
 
-    def _open_case(self, take: Measured, options: Options) -> PendingVerdict:
-        settings = self._settings
-        given_runs = options.runs or settings.runs
-        runs = given_runs or (DEFAULT_RUNS if settings.paired else default_runs(take))
+    def _open(
+        self, measured: Measured, options: Options, unmeasured_reason: str | None
+    ) -> PendingVerdict:
+        settings, record = self._settings, measured.record
         rules = Rules(
             budgets=options.budgets,
             tolerances=options.tolerances,
-            runs=runs,
-            laps=0 if settings.paired else laps(take, runs),
+            runs=options.runs or settings.runs,
             tests=self._tests,
             update=settings.update,
             strict=settings.strict,
         )
-        case = PendingVerdict.open(self._test, take, rules)
-        case.thrifty = not (given_runs or settings.update)
-        return case
+        environment = replace(record.environment, packages=self._packages.behind(measured.files))
+        evidence = Evidence(
+            test=self._test,
+            record=replace(record, environment=environment),
+            unmeasured_reason=unmeasured_reason or measured.unmeasured_reason,
+            notes=[*measured.notes, *stale_copy_notes(self._copies, measured.files)],
+            from_files=measured.from_file,
+        )
+        if measured.reference:
+            evidence.speedups.append(Pair(record.samples[0], measured.reference))
+        if measured.input_error:
+            evidence.failures.append(Failure("input", measured.input_error, fails=True))
+        return PendingVerdict(measured, evidence, rules)
+
+    def _attach_references(self, pending: list[PendingVerdict]) -> None:
+        if side := self._other_side:
+            for one in pending:
+                one.evidence.old_side, one.prepare_old_side = "ref", lambda: side
+            return
+        stored = self._baselines.load(self._test)
+        for one in pending:
+            machine = self._machine(one)
+            attach_baseline(one, stored, machine, self._settings, self._baselines, self._old_sides)
+
+    def _machine(self, pending: PendingVerdict) -> str:
+        """Each measurement's own, so that one on another device does not move the rest."""
+        settings, environment = self._settings, pending.measured.record.environment
+        return settings.machine or (
+            WORK_ONLY_FOLDER if settings.work_only else machine_key(environment)
+        )
+
+    def _entry(self, item: pytest.Item, pending: PendingVerdict, decision: Decision) -> Entry:
+        result = decision.result
+        if result.verdict == "improved" and (update := self._update_command(item)):
+            result.notes.append(f"to guard the gain: {update}")
+        paired, old = self._settings.paired, pending.old_measured
+        traces = [("this side" if paired else "this run", pending.measured.trace)]
+        # A second timeline for every passing test would double the report.
+        if old and (paired or result.verdict != "unchanged"):
+            traces.append(("the other side" if paired else "the baseline's code", old.trace))
+        record = (decision.store or pending.evidence.record) if self._settings.update else None
+        store = decision.store is not None
+        return Entry(result, self._machine(pending), record, store, [t for t in traces if t[1]])
 
     def _timeout_s(self) -> float:
         call_s = (Clock.wall_ns() - self._call_began_ns) / 1e9

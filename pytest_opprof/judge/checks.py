@@ -1,0 +1,95 @@
+"""Puts the evidence through every rule. Both the stopping and the verdict rest on this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pytest_opprof.judge.budgets import check_budgets
+from pytest_opprof.judge.comparison import Comparison
+from pytest_opprof.judge.evidence import Check, Evidence, Rules
+from pytest_opprof.judge.paired_rule import compare_pairs
+from pytest_opprof.judge.result import WORST_FIRST, Verdict
+from pytest_opprof.judge.stored_rule import compare_samples
+from pytest_opprof.judge.work_gate import compare_work, same_work
+from pytest_opprof.model.metrics import METRICS
+from pytest_opprof.model.timing import Timing, median_us
+from pytest_opprof.model.units import format_us
+
+_REF_TOLERANCE = 0.05  # of a paired run, as the reference promises
+
+
+@dataclass(frozen=True)
+class Assessment:
+    checks: list[Check]  # worst first
+    times: list[Comparison]
+    shown: list[Timing]  # the samples behind the result's time
+
+
+def assess(evidence: Evidence, rules: Rules) -> Assessment:
+    times = _compare_times(evidence, rules)
+    shown = times[0].new if times else evidence.samples
+    checks = [*check_budgets(evidence, rules, shown), *(one.check for one in times)]
+    if evidence.baseline is not None:
+        improved = any(one.verdict == "improved" for one in times)
+        checks += [
+            check
+            for check in compare_work(evidence.baseline.work, evidence.record.work, rules)
+            if not (improved and METRICS[check.metric or ""].traded_for_time)
+        ]
+    if not times:
+        checks.append(_without_comparing_time(evidence, rules))
+    return Assessment(sorted(checks, key=lambda one: WORST_FIRST.index(one.verdict)), times, shown)
+
+
+def is_outdated(evidence: Evidence) -> bool:
+    """Whether an update replaces the baseline, whatever its time says."""
+    baseline, record = evidence.baseline, evidence.record
+    return (
+        baseline is None
+        or not same_work(baseline.work, record.work)
+        or baseline.environment.packages != record.environment.packages
+        or bool(evidence.software_changes or (record.samples and not baseline.samples))
+        # Only a new baseline can stand for code that cannot be had.
+        or evidence.no_source is not None
+    )
+
+
+def must_store(evidence: Evidence, rules: Rules, times: list[Comparison]) -> bool:
+    """Rewriting a baseline that still holds would absorb each small slowdown in turn."""
+
+    def holds(one: Comparison) -> bool:
+        if one.tolerance is None:
+            return abs(one.change) <= (METRICS[one.metric].tolerance or 0)
+        # With the same code, noise alone is no reason for a new file.
+        unclear = one.verdict == "inconclusive" and (evidence.same_code or not one.check.suspect)
+        return one.verdict == "unchanged" or unclear
+
+    return rules.update and (is_outdated(evidence) or not all(map(holds, times)))
+
+
+def _compare_times(evidence: Evidence, rules: Rules) -> list[Comparison]:
+    samples, baseline = evidence.record.samples, evidence.baseline
+    if not evidence.pairs and not (samples and baseline and baseline.samples):
+        return []
+    compare = compare_pairs if evidence.pairs else compare_samples
+    times = []
+    for metric in ("time_us", "wall_us") if samples[0].device_us else ("time_us",):
+        default = _REF_TOLERANCE if evidence.old_side == "ref" else METRICS[metric].tolerance
+        times.append(compare(evidence, rules, metric, rules.tolerances.get(metric, default)))
+    return times
+
+
+def _without_comparing_time(evidence: Evidence, rules: Rules) -> Check:
+    samples = evidence.samples
+    now = f"{format_us(median_us(samples, 'time_us'))}; " if samples else ""
+    if evidence.missing:
+        return Check("new", None, now + evidence.missing)
+    if evidence.old_side == "ref" and evidence.failures:
+        verdict: Verdict = "inconclusive" if evidence.baseline else "unmeasured"
+        return Check(verdict, None, now + evidence.failures[0].reason)
+    if not samples or rules.tolerances.get("time_us", 0) is None:
+        return Check("unchanged", None, "work has not grown")
+    if evidence.same_code:
+        return Check("unchanged", None, "work has not grown, and the code is the baseline's own")
+    why = "this machine has no stored samples, and the baseline's code did not run"
+    return Check("inconclusive", None, f"{now}time was not compared: {why}")

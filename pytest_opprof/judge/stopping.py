@@ -1,0 +1,54 @@
+"""Which sample to take next, if any. Nothing else decides when sampling ends."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pytest_opprof.judge import limits
+from pytest_opprof.judge.checks import assess, is_outdated, must_store
+from pytest_opprof.judge.evidence import Evidence, Rules
+
+
+class Need(NamedTuple):
+    paired: bool
+    number: int  # which further process, or pair of processes, from 1
+    likely: int  # how many will probably be needed, so that they can start together
+
+
+def next_sample(evidence: Evidence, rules: Rules) -> Need | None:
+    if evidence.unmeasured_reason or evidence.failure("input", "this side"):
+        return None
+    first_pair = Need(True, 1, 1) if evidence.can_pair and not evidence.pairs else None
+    if first_pair and evidence.old_side == "ref" and evidence.baseline is None:
+        return first_pair  # it counts the other side's work too
+    alone = evidence.record.samples
+    if not alone or evidence.same_file:
+        return None
+
+    found = assess(evidence, rules)
+    if first_pair and not (rules.update and is_outdated(evidence)):
+        # An accelerator's times are steady and its memory is scarce, so stored samples screen.
+        screened = alone[0].device_us and found.times
+        if not screened or any(one.open or one.verdict != "unchanged" for one in found.times):
+            return first_pair
+    worst = found.checks[0].verdict
+    failed = worst == "over_budget" or (worst == "regressed" and not rules.update)
+    unsettled = any(one.open and (one.suspect or not failed) for one in found.checks)
+    if unsettled and not limits.is_last_look(evidence, rules):
+        if not evidence.pairs:
+            return _further_process(evidence, limits.most_samples(evidence, rules))
+        if evidence.can_pair:
+            # Each run of a test lays its tensors out anew, so the first two processes go again
+            # before any others are started.
+            return Need(True, len(evidence.pairs), len(evidence.pairs))
+    wanted = rules.runs or limits.BASELINE_PROCESSES
+    if not failed and len(alone) < wanted and must_store(evidence, rules, found.times):
+        return _further_process(evidence, wanted)
+    return None
+
+
+def _further_process(evidence: Evidence, most: int) -> Need:
+    number = len(evidence.record.samples)
+    # A trace file may prove to be a fixed one, which no further process can confirm.
+    likely = 1 if evidence.from_files else min(most - 1, limits.FEWEST_TO_CONFIRM)
+    return Need(False, number, max(number, likely))

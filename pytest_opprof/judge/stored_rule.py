@@ -1,0 +1,126 @@
+"""Is it slower than the stored samples, which met the machine in another state?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median, quantiles
+
+from pytest_opprof.judge import limits
+from pytest_opprof.judge.comparison import Comparison
+from pytest_opprof.judge.contention import BUSY_MACHINE, may_read_too_low
+from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.judge.result import Verdict
+from pytest_opprof.judge.statistics import Noise, difference, time_score
+from pytest_opprof.model.timing import PROBE, Timing, median_us
+from pytest_opprof.model.units import format_change
+
+# Added to the tolerance for the scaled median. Both were chosen on recordings of the trial.
+_MARGIN = 0.05
+_MARGIN_FOR_SAME_CODE = 0.15
+_SURELY_CAUGHT = math.log(1.5)  # the smallest slowdown that the trial shows this rule to catch
+_CLOSE = 0.02  # processes on a shared machine differ by 10% or more, and on a quiet one by 1%
+_FOLLOWS_A_CLOCK = 0.003  # the trial's spins stay within this, and its steadiest compute does not
+_STEADY_NOISE = Noise(prior=0.01, weight=4, shared=0.01)  # half of _CLOSE
+_HOST_NOISE = Noise(prior=0.025, weight=6, shared=0.02)  # the least that a shared machine shows
+
+
+def compare_samples(
+    evidence: Evidence, rules: Rules, metric: str, tolerance: float | None
+) -> Comparison:
+    assert evidence.baseline is not None
+    limit = math.inf if tolerance is None else math.log1p(tolerance)
+    new, old = evidence.record.samples, evidence.baseline.samples
+    taken = len(new)
+    # A process that raises the suspicion cannot also be the proof.
+    if taken > 1 and not rules.update and abs(_log_ratio(new[:1], old, metric)) > limit:
+        new = new[1:]
+    on_device = metric == "time_us" and bool(new[0].device_us)
+    steady = on_device or (not evidence.from_files and _agree_closely(new, old, metric))
+    ours, theirs = ([time_score(one, metric) for one in side] for side in (new, old))
+    estimate = difference(ours, theirs, _STEADY_NOISE if steady else _HOST_NOISE)
+    estimate = replace(estimate, value=_log_ratio(new, old, metric))
+    found = Comparison(metric, tolerance, estimate, new, old, median_us(old, metric))
+    if tolerance is None:
+        return found
+    if estimate.value < -limit and not on_device and may_read_too_low(new):
+        return replace(found, verdict="inconclusive", remark=f"; {BUSY_MACHINE}")
+
+    fastest = [_fastest_ratio(one, old, metric) for one in new]
+    scaled = [_scaled_ratio(one, old, metric) for one in new]
+    low, high = estimate.interval
+    enough = limits.is_last_look(evidence, rules)
+    if steady or evidence.from_files:
+        slower, faster, within = low > limit, high < -limit, high <= limit
+        undecided = not within or estimate.value < -limit
+        enough |= taken > limits.FEWEST_TO_CONFIRM
+    else:
+        margin = math.log1p(tolerance + (_MARGIN_FOR_SAME_CODE if evidence.same_code else _MARGIN))
+        slower = min(estimate.value, *fastest) > limit and min(scaled) > margin
+        faster = max(estimate.value, *fastest) < -limit and max(scaled) < -margin
+        within = estimate.value <= limit and max(high, min(scaled)) <= max(limit, _SURELY_CAUGHT)
+        undecided = slower or faster
+    if (slower or faster) and enough:
+        remark = f", {limits.confirmation(taken)}"
+        return replace(found, verdict="regressed" if slower else "improved", remark=remark)
+    if within:
+        return replace(found, open=undecided)
+    if why := limits.why_no_more(evidence):
+        far = min(estimate.value, *fastest, *scaled) > max(limits.FAR_PAST_NOISE, limit)
+        verdict: Verdict = "regressed" if far else "inconclusive"
+        return replace(found, verdict=verdict, remark=f", unconfirmed: {why}")
+    if evidence.from_files:
+        remark = (
+            f"these traces cannot tell whether that is within {tolerance:.0%}; record more steps"
+        )
+    else:
+        by_fastest, by_scaled = (format_change(math.expm1(min(one))) for one in (fastest, scaled))
+        remark = (
+            f"stored samples cannot tell that from the machine's noise ({by_fastest} by the "
+            f"fastest rounds, {by_scaled} at equal core speed)"
+        )
+    return replace(found, verdict="inconclusive", remark=f"; {remark}", open=undecided)
+
+
+def _log_ratio(new: Sequence[Timing], old: Sequence[Timing], metric: str) -> float:
+    return math.log(median_us(new, metric) / median_us(old, metric))
+
+
+def _fastest_ratio(sample: Timing, old: Sequence[Timing], metric: str) -> float:
+    """By the first decile of the raw times. Other processes only ever add time."""
+
+    def fastest_us(one: Timing) -> float:
+        return _deciles(one.device_us if metric == "time_us" and one.device_us else one.wall_us)[0]
+
+    return math.log(fastest_us(sample) / median(map(fastest_us, old)))
+
+
+def _scaled_ratio(sample: Timing, old: Sequence[Timing], metric: str) -> float:
+    """The ratio of medians, less what the probe puts down to a slower core."""
+    ratio = _log_ratio([sample], old, metric)
+    if not all(PROBE in one.probes_us for one in (sample, *old)) or _follows_a_clock(old):
+        return ratio
+    on_cpu = median(min(1, median(one.cpu_us) / median_us([one], "wall_us")) for one in old)
+    return ratio - on_cpu * math.log(_probe_us(sample) / median(map(_probe_us, old)))
+
+
+def _follows_a_clock(samples: Sequence[Timing]) -> bool:
+    """By the faster half of the rounds, since a wait for a core can make any step end late."""
+    deciles = _deciles([time_us for one in samples for time_us in one.wall_us])
+    return math.log(median(deciles) / deciles[0]) < _FOLLOWS_A_CLOCK
+
+
+def _agree_closely(new: Sequence[Timing], old: Sequence[Timing], metric: str) -> bool:
+    """Each side's processes with each other, and the core's speed in all of them."""
+    groups = [[median_us([one], metric) for one in side] for side in (new, old)]
+    groups.append([_probe_us(one) for one in (*new, *old)])
+    return all(math.log(max(group) / min(group)) <= _CLOSE for group in groups)
+
+
+def _probe_us(sample: Timing) -> float:
+    return median(sample.probes_us.get(PROBE, [1.0]))
+
+
+def _deciles(values: Sequence[float]) -> list[float]:
+    return quantiles(values, n=10, method="inclusive") if len(values) > 1 else list(values)

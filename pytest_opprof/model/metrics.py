@@ -1,0 +1,47 @@
+"""Every figure that can be gated. A new count is a row here and a function that counts it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# Allocators round blocks and keep small scratch buffers, so less than 64 KiB is not growth.
+_NOISE_BYTES = (64 << 10) - 1
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str  # with its unit, which decides how a value is shown
+    words: str  # in a sentence
+    rank: int  # when several regressed, the lowest says the most about the cause
+    budget: str | None = None  # the marker's argument
+    tolerance: float | None = None  # it fails when it grows by more than this fraction...
+    least_growth: int = 0  # ...and by more than this amount
+    traded_for_time: bool = False  # growth is a fair price for a faster step
+    row_field: str | None = None  # the field of an operator's row that adds up to it
+
+    @property
+    def is_time(self) -> bool:
+        return self.name.endswith("_us")
+
+
+_TABLE = (
+    Metric("time_us", "time", 9, "budget_us", 0.10),
+    Metric("wall_us", "wall time", 10, "budget_wall_us", 0.10),
+    Metric("flops", "FLOPs", 3, "budget_flops", 0.02, 0, True, "flops"),
+    Metric("allocated_bytes", "allocated", 6, None, 0.10, _NOISE_BYTES, True, "allocated_bytes"),
+    Metric(
+        "peak_bytes", "peak memory", 7, "budget_peak_bytes", 0.10, _NOISE_BYTES, True, "peak_bytes"
+    ),
+    Metric("retained_bytes", "retained per step", 5, None, 0.0, _NOISE_BYTES, True, "kept_bytes"),
+    Metric("kernel_count", "kernels", 8, "budget_kernels", None, row_field="calls"),
+    Metric("syncs", "syncs", 4, "budget_syncs", 0.0, row_field="syncs"),
+    Metric("graph_breaks", "graph breaks", 2, "budget_graph_breaks", 0.0),
+    Metric("recompiles", "recompiles", 1, None, 0.0),
+)
+METRICS = {metric.name: metric for metric in _TABLE}
+COUNTS = tuple(metric.name for metric in _TABLE if not metric.is_time)
+BUDGETS = {metric.budget: metric for metric in _TABLE if metric.budget}
+
+
+def row_field(metric: str | None) -> str | None:
+    return METRICS[metric].row_field if metric in METRICS else None

@@ -1,0 +1,57 @@
+"""Runs git so that it only reads the user's repository."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from pathlib import Path
+
+# The user's settings would otherwise run hooks, write into .git, or leave files out.
+_PLAIN = ("core.hooksPath=" + os.devnull, "core.fsmonitor=", "core.splitIndex=false")
+_WHOLE = ("core.sparseCheckout=false", "index.sparse=false")
+_READABLE = ("log.showSignature=false", "log.follow=false")
+SUBMODULE_MODE = "160000"
+HOW_TO_DEEPEN = (
+    "Run `git fetch --unshallow origin '+refs/heads/*:refs/remotes/origin/*'`, or give "
+    "actions/checkout `fetch-depth: 0`"
+)
+
+
+class GitError(Exception):
+    pass
+
+
+def git_bytes(cwd: Path, *args: str, index: Path | None = None) -> bytes:
+    settings = [part for setting in _PLAIN + _WHOLE + _READABLE for part in ("-c", setting)]
+    # A git hook that runs pytest passes these down, and they would override `cwd`.
+    inherited = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+    env = {key: value for key, value in os.environ.items() if key not in inherited}
+    if index is not None:
+        env["GIT_INDEX_FILE"] = str(index)
+    command = ["git", "--no-optional-locks", "--literal-pathspecs", *settings, *args]
+    try:
+        done = subprocess.run(command, cwd=cwd, env=env, capture_output=True)
+    except OSError as error:
+        raise GitError(f"git could not be run ({error.strerror})") from None
+    if done.returncode:
+        raise GitError(done.stderr.decode(errors="replace").strip())
+    return done.stdout
+
+
+def git(cwd: Path, *args: str, index: Path | None = None) -> str:
+    return os.fsdecode(git_bytes(cwd, *args, index=index)).rstrip("\n")
+
+
+def git_entries(cwd: Path, command: str, *args: str) -> list[str]:
+    return git(cwd, command, "-z", *args).split("\0")[:-1]
+
+
+def find_commit(repository: Path, ref: str) -> str | None:
+    try:
+        return git(repository, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+    except GitError:
+        return None
+
+
+def find_top(folder: Path) -> Path:
+    return Path(git(folder, "rev-parse", "--show-toplevel")).resolve()

@@ -1,0 +1,132 @@
+"""Puts old code on disk, and tells the pool how to start it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.machinery import all_suffixes
+from pathlib import Path
+
+import pytest
+
+from pytest_opprof.runner.config.settings import Settings
+from pytest_opprof.runner.reference.against import check_other_side
+from pytest_opprof.runner.reference.baseline_code import BaselineCode
+from pytest_opprof.runner.reference.checkout import share_data_and_builds, unpack_commit
+from pytest_opprof.runner.reference.git import GitError
+from pytest_opprof.runner.reference.installed import Copy
+from pytest_opprof.runner.reference.launch import describe_old_launch
+from pytest_opprof.runner.reference.project import (
+    Listing,
+    Project,
+    TooManyFiles,
+    changed_native_file,
+    scan_project,
+)
+from pytest_opprof.runner.reference.redirect import Roots
+from pytest_opprof.runner.replicas.pool import THIS_SIDE, Pool
+
+_OTHER_SIDE = "the other side"
+# With pytest itself and this side's replica, that makes four processes.
+_MOST_ALIVE = 2
+
+
+class CannotRun(Exception):
+    """The message says why."""
+
+
+class OldSides:
+    def __init__(
+        self, config: pytest.Config, pool: Pool, project: Project | None, copies: Sequence[Copy]
+    ) -> None:
+        self._config = config
+        self._pool = pool
+        self._project = project
+        self._copies = copies
+        self._recent: list[str] = []
+
+    def for_paired_run(self, settings: Settings) -> str:
+        """The side's name in the pool. Raises UsageError."""
+        against, python = check_other_side(self._config, settings)
+        folder = against.folder or self._pool.folder / "other" / against.root.name
+        project = self._project
+        if project is None or Path(project.root) != against.root:
+            project = _scan(against.root)
+        theirs: Listing | None = None
+        try:
+            if against.commit:
+                unpack_commit(against.root, against.commit, folder)
+                if project and project.has_git:
+                    theirs = project.at(against.commit)
+                    self._share(project, folder, with_copies=python is None)
+            elif folder != against.root and (other := _scan(folder)):
+                theirs = other.files
+        except (GitError, OSError) as error:
+            raise pytest.UsageError(f"could not unpack {settings.against}: {error}") from None
+        native = changed_native_file(theirs, project.files) if project and theirs else None
+        self._add(_OTHER_SIDE, against.root, folder, project, python, native)
+        return _OTHER_SIDE
+
+    def for_baseline(self, code: BaselineCode) -> str:
+        """The side's name in the pool. Raises CannotRun."""
+        if (project := self._project) is None:
+            raise CannotRun("this worker does not have the repository")
+        root, side = Path(project.root), f"code {code.key}"
+        if side not in self._pool.launches:
+            folder = self._pool.folder / code.key / root.name
+            try:
+                if code.snapshot:
+                    code.snapshot.unpack(root, folder)
+                elif code.commit:
+                    unpack_commit(root, code.commit, folder)
+                self._share(project, folder, with_copies=True)
+            except (GitError, OSError) as error:
+                raise CannotRun(f"it could not be unpacked ({error})") from None
+            self._add(side, root, folder, project)
+        self._recent = [side, *(one for one in self._recent if one != side)]
+        self._pool.stop(lambda slot: slot[0] in self._recent[_MOST_ALIVE:])
+        return side
+
+    def _share(self, project: Project, folder: Path, *, with_copies: bool) -> None:
+        for copy in self._copies if with_copies else ():
+            share_data_and_builds(copy.path, copy.source, folder, project.files)
+        share_data_and_builds(Path(project.root), ".", folder, project.files)
+
+    def _add(
+        self,
+        side: str,
+        root: Path,
+        folder: Path,
+        project: Project | None,
+        python: str | None = None,
+        native: str | None = None,
+    ) -> None:
+        installed, modules = {}, None
+        if project and self._project:
+            importable = tuple(all_suffixes())
+            modules = frozenset(path for path in project.files if path.endswith(importable))
+            sources = {copy.path: Path(self._project.root, copy.source) for copy in self._copies}
+            # Another interpreter's installed copy is the very code to compare with.
+            installed = {
+                str(path): source.relative_to(root).as_posix()
+                for path, source in sources.items()
+                if python is None and source.is_relative_to(root)
+            }
+        roots = Roots(str(root), str(folder), python is None, installed, modules, native)
+        this, pool = self._pool.launches[THIS_SIDE], self._pool
+        pool.launches[side] = describe_old_launch(
+            this, roots, self._config.rootpath, pool.folder, python
+        )
+
+
+def _scan(root: Path) -> Project | None:
+    """The files below `root`, which need not be the top of a repository."""
+    with suppress(TooManyFiles, GitError):
+        project = scan_project(root)
+        below = root.relative_to(project.root)
+        paths = {Path(path): blob for path, blob in project.files.items()}
+        files = {
+            p.relative_to(below).as_posix(): b for p, b in paths.items() if p.is_relative_to(below)
+        }
+        return Project(str(root), project.has_git and not below.parts, [], files)
+    return None

@@ -1,0 +1,33 @@
+"""One measurement on its way to a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.runner.replicas.protocol import MeasurementRequest
+from pytest_opprof.runner.worker.measured import Measured
+
+
+@dataclass
+class PendingVerdict:
+    measured: Measured
+    evidence: Evidence
+    rules: Rules
+    prepare_old_side: Callable[[], str] | None = None  # gives its name in the pool
+    old_measured: Measured | None = None  # the last that the old side profiled
+
+    def request(self, *, wanted: bool, old_side: bool = False) -> MeasurementRequest:
+        """This side's conditions. The old side reads its own figures, once it has them."""
+        record, old = self.measured.record, self.old_measured
+        conditions = record.conditions
+        return MeasurementRequest(
+            record.name,
+            old.figures if old_side and old else self.measured.figures,
+            conditions.device,
+            conditions.threads,
+            conditions.cold_cache,
+            (old.warm_steps if old else None) if old_side else self.measured.warm_steps,
+            wanted,
+        )
