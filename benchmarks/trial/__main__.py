@@ -2,8 +2,8 @@
 
 python benchmarks/trial run FOLDER       the trial; appends every verdict to FOLDER/runs.jsonl
 python benchmarks/trial show FOLDER      its tables again
-python benchmarks/trial record FOLDER    raw samples, as a series of baselines
-python benchmarks/trial replay FOLDER    today's rule on those samples, in time order
+python benchmarks/trial record FOLDER    every sample that a rule could ask for
+python benchmarks/trial replay FOLDER    today's rules on those samples
 """
 
 from __future__ import annotations
@@ -30,15 +30,15 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts.PARTS, default=list(parts.PARTS))
     parser.add_argument("--neighbours", type=int, default=0, help="busy processes beside `record`")
     args = parser.parse_args()
-    folder, names = args.folder.resolve(), list(SETS[args.workloads])
+    trial = parts.Trial(args.folder.resolve(), list(SETS[args.workloads]), args.runs)
     if args.command == "record":
-        replay.record(folder, names, args.runs, args.neighbours)
+        replay.record(trial, args.neighbours)
     elif args.command == "replay":
-        replay.replay(folder, names)
+        replay.replay(trial.folder)
     else:
         for part in args.parts if args.command == "run" else ():
-            parts.PARTS[part](parts.Trial(folder, names, args.runs))
-        tables.show(folder / "runs.jsonl", names)
+            parts.PARTS[part](trial)
+        tables.show(trial.folder / "runs.jsonl")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
@@ -15,73 +16,61 @@ from typing import Any
 
 HERE = Path(__file__).parent
 
-# Keeps each verdict's per-process step times, which --opprof-json leaves out.
-_CONFTEST = """\
-import json, msgspec, pytest
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_logreport(report):
-    if data := getattr(report, "opprof_outcome", None):
-        result = msgspec.msgpack.decode(data)["entries"][0]["result"]
-        kept = {key: result[key] for key in ("samples_us", "baseline_samples_us")}
-        with open("samples.jsonl", "a") as file:
-            print(json.dumps({"test": result["test"], **kept}), file=file)
-    return (yield)
-"""
+Plan = Mapping[str, float]  # each test's slowdown
 
 
-def write_project(folder: Path, slowdowns: Mapping[str, float]) -> Path:
+def write_project(folder: Path, plan: Plan, comment: str = "") -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(HERE / "workloads.py", folder)
     shutil.copy(HERE / "suite.py", folder / "test_suite.py")
-    (folder / "conftest.py").write_text(_CONFTEST)
+    shutil.copy(HERE / "observer.py", folder / "conftest.py")
     (folder / "pytest.ini").write_text("[pytest]\n")
-    (folder / "plan.json").write_text(json.dumps(slowdowns))
+    (folder / ".gitignore").write_text("__pycache__\nreports\nout\n")
+    (folder / "plan.py").write_text(f"# {comment}\nSLOWDOWNS = {dict(plan)!r}\n")
     return folder
 
 
-def _pytest(folder: Path, output: str, *args: str) -> tuple[Any, float]:
-    (folder / output).unlink(missing_ok=True)
-    env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    began_s = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *args], cwd=folder, env=env, capture_output=True
-    )
-    wall_s = time.perf_counter() - began_s
-    if done.returncode not in (0, 1):
-        raise RuntimeError((done.stdout + done.stderr).decode())
-    data = json.loads((folder / output).read_text())
-    # A test that ends without a verdict is a fault, and must not slip out of the counts.
-    if len(data["results"]) != len(json.loads((folder / "plan.json").read_text())):
-        raise RuntimeError((done.stdout + done.stderr).decode())
-    return data, wall_s
+def commit(folder: Path) -> None:
+    identity = ("-c", "user.name=trial", "-c", "user.email=trial@example.invalid")
+    for args in (("init", "-q"), ("add", "-A"), (*identity, "commit", "-qm", "Record baselines")):
+        subprocess.run(["git", *args], cwd=folder, check=True)
 
 
 def _workload(test: str) -> str:
     return test.partition("[")[2].removesuffix("]")
 
 
-def run_opprof(folder: Path, *args: str) -> tuple[dict[str, Any], float]:
-    """Each workload's result, with its samples, and the run's wall time."""
-    samples = folder / "samples.jsonl"
-    samples.unlink(missing_ok=True)
+def run_opprof(folder: Path, plan: Plan, *args: str, **env: str) -> dict[str, Any]:
+    """Each workload's result, the run's wall time, and the most pytest processes alive at once."""
+    out = folder / "out"
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir()
+    env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TRIAL_PROCESSES": str(out / "processes")}
     plugins = ("-p", "opprof", "-p", "xdist", "test_suite.py::test_opprof")
-    data, wall_s = _pytest(folder, "out.json", *plugins, "--opprof-json=out.json", *args)
-    results = {_workload(result["test"]): result for result in data["results"]}
-    for line in map(json.loads, samples.read_text().splitlines()):
-        results[_workload(line["test"])] |= line
-    return results, wall_s
+    command = [sys.executable, "-m", "pytest", "-q", *plugins, "--opprof-json=out/results.json"]
+    began_s = time.perf_counter()
+    done = subprocess.run([*command, *args], cwd=folder, env=os.environ | env, capture_output=True)
+    wall_s = time.perf_counter() - began_s
+    results = []
+    if done.returncode in (0, 1):
+        results = json.loads((out / "results.json").read_text())["results"]
+    # A test that ends without a verdict is a fault, and must not slip out of the counts.
+    if len(results) != len(plan):
+        raise RuntimeError((done.stdout + done.stderr).decode())
+    alive = itertools.accumulate(map(int, (out / "processes").read_text().split()))
+    by_name = {_workload(result["test"]): result for result in results}
+    return {"results": by_name, "wall_s": wall_s, "most_alive": max(alive)}
 
 
 def run_benchmark(folder: Path) -> tuple[dict[str, float], float]:
     """Each workload's median under pytest-benchmark's defaults, and the run's wall time."""
     # Saved without the raw rounds, as users do; --benchmark-json would spend seconds on them.
-    storage = folder / "saved"
+    storage = folder / "out" / "saved"
     shutil.rmtree(storage, ignore_errors=True)
     began_s = time.perf_counter()
     subprocess.run(
         [
-            *(sys.executable, "-m", "pytest", "-q", "-p", "benchmark"),
+            *(sys.executable, "-m", "pytest", "-q", "-p", "benchmark", "--noconftest"),
             *("test_suite.py::test_benchmark", "--benchmark-save=run"),
             f"--benchmark-storage={storage}",
         ],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import shutil
 from collections.abc import Callable
@@ -10,13 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from driver import neighbours, run_benchmark, run_opprof, write_project
+from driver import Plan, commit, neighbours, run_benchmark, run_opprof, write_project
 
-LEVELS = (0.05, 0.10, 0.25, 0.50)
-_RUNS_PER_BASELINE = 3
+FLAGS = {"source": "--opprof", "samples": "--opprof-stored-only", "ref": "--opprof-against=HEAD"}
 _ABOUT_1_MS = ("matmul", "softmax", "conv_block", "attention", "mlp_training", "spin_1ms")
-
-Plan = dict[str, float]
 
 
 @dataclass
@@ -26,117 +22,89 @@ class Trial:
     runs: int
 
     @property
-    def unchanged(self) -> Plan:
-        """Each workload twice, with inputs of its own."""
-        return {f"{name}-{copy}": 0.0 for copy in range(2) for name in self.names}
+    def project(self) -> Path:
+        return self.folder / "project"
 
-    @property
-    def once(self) -> Plan:
-        return {f"{name}-0": 0.0 for name in self.names}
+    def plan(self, *slowdowns: float) -> Plan:
+        """A copy of each workload, with inputs of its own, for each slowdown."""
+        return {f"{name}-{n}": level for n, level in enumerate(slowdowns) for name in self.names}
 
-    def slowed(self, level: float, shift: int) -> Plan:
-        """One copy of each workload at `level`, and the other at one of the remaining levels."""
-        others = itertools.cycle(other for other in LEVELS if other != level)
-        rest = zip(self.names, itertools.islice(others, shift, None), strict=False)
-        return dict.fromkeys(self.once, level) | {f"{name}-1": other for name, other in rest}
-
-    @property
-    def mixed(self) -> Plan:
-        return dict(zip(self.once, itertools.cycle(LEVELS), strict=False))
-
-    def project(self, plan: Plan, name: str = "project") -> Path:
-        return write_project(self.folder / name, plan)
-
-    def log(self, gate: str, condition: str, plan: Plan, results: Any, wall_s: float) -> None:
-        line = {"gate": gate, "condition": condition, "plan": plan, "results": results}
+    def log(self, gate: str, condition: str, plan: Plan, run: dict[str, Any]) -> None:
         with (self.folder / "runs.jsonl").open("a") as file:
-            print(json.dumps({**line, "wall_s": wall_s}), file=file)
-        print(f"{gate}, {condition}: {wall_s:.0f} s", flush=True)
+            print(
+                json.dumps({"gate": gate, "condition": condition, "plan": plan, **run}), file=file
+            )
+        print(f"{gate}, {condition}: {run['wall_s']:.0f} s", flush=True)
 
-    def update(self, plan: Plan) -> None:
-        shutil.rmtree(self.project(plan) / "baselines", ignore_errors=True)
-        self.log("update", "any", plan, *run_opprof(self.project(plan), "--opprof-update"))
+    def update(self, condition: str, plan: Plan) -> None:
+        """Starts a repository whose one commit holds this plan and its baselines."""
+        shutil.rmtree(self.project, ignore_errors=True)
+        write_project(self.project, plan)
+        self.log("update", condition, plan, run_opprof(self.project, plan, "--opprof-update"))
+        commit(self.project)
 
-    def ensure_baseline(self) -> None:
-        if not (self.project({}) / "baselines").exists():
-            self.update(self.unchanged)
+    def check(self, gate: str, condition: str, plan: Plan, *args: str) -> None:
+        write_project(self.project, plan, comment="Unchanged code differs in this comment.")
+        self.log(gate, condition, plan, run_opprof(self.project, plan, FLAGS[gate], *args))
 
-    def stored(self, condition: str, plan: Plan, *args: str) -> None:
-        self.log("stored", condition, plan, *run_opprof(self.project(plan), "--opprof", *args))
-
-    def paired(self, condition: str, plan: Plan, *args: str) -> None:
-        against = f"--opprof-against={self.project(self.unchanged, 'other')}"
-        self.log("paired", condition, plan, *run_opprof(self.project(plan), against, *args))
-
-    def benchmark(self, condition: str, plan: Plan, baseline: dict[str, float]) -> None:
-        """Applies the rule of --benchmark-compare-fail=median:10%."""
-        medians, wall_s = run_benchmark(self.project(plan))
-        results = {
-            name: {"verdict": "regressed" if median > 1.1 * baseline[name] else "unchanged"}
-            for name, median in medians.items()
-        }
-        self.log("pytest-benchmark", condition, plan, results, wall_s)
-
-
-def stored_quiet(trial: Trial) -> None:
-    for number in range(trial.runs):
-        if number % _RUNS_PER_BASELINE == 0:
-            trial.update(trial.unchanged)
-        trial.stored("quiet", trial.unchanged)
-        if number % 2:
-            trial.stored("quiet", trial.slowed(0.25, number))
+    def quiet_and_busy(self, gate: str, slowdowns: tuple[float, float]) -> None:
+        """Half of the runs have two busy processes beside them."""
+        self.update("quiet", self.plan(0, 0))
+        for condition, busy in (("quiet", 0), ("busy", 2)):
+            with neighbours(busy):
+                for number in range(self.runs):
+                    self.check(gate, condition, self.plan(0, 0))
+                    if number % 2:
+                        self.check(gate, condition, self.plan(*slowdowns))
 
 
-def stored_busy(trial: Trial) -> None:
-    """The first runs meet a baseline from a quiet machine, the rest one from a busy machine."""
-    trial.ensure_baseline()
-    with neighbours(2):
-        for number in range(trial.runs):
-            if number == (trial.runs + 1) // 2:
-                trial.update(trial.unchanged)
-            trial.stored("busy", trial.unchanged)
-    shutil.rmtree(trial.project({}) / "baselines")
+def source(trial: Trial) -> None:
+    trial.quiet_and_busy("source", (0.15, 0.25))
 
 
-def paired_quiet(trial: Trial) -> None:
-    for number in range(trial.runs):
-        trial.paired("quiet", trial.unchanged)
-        if number % 2:
-            trial.paired("quiet", trial.slowed(0.10, number))
+def samples(trial: Trial) -> None:
+    trial.quiet_and_busy("samples", (0.5, 1.0))
 
 
-def paired_busy(trial: Trial) -> None:
-    with neighbours(2):
-        for _ in range(trial.runs):
-            trial.paired("busy", trial.unchanged)
+def ref(trial: Trial) -> None:
+    shutil.rmtree(trial.project, ignore_errors=True)
+    commit(write_project(trial.project, trial.plan(0, 0)))
+    for _ in range(max(1, trial.runs // 2)):
+        trial.check("ref", "quiet", trial.plan(0, 0))
+        trial.check("ref", "quiet", trial.plan(0.1, 0.1))
 
 
 def xdist(trial: Trial) -> None:
-    trial.ensure_baseline()
-    trial.stored("-n 2", trial.unchanged, "-n2")
-    trial.stored("-n 2", trial.mixed, "-n2")
-    trial.paired("-n 2", trial.once, "-n2")
+    trial.update("quiet", trial.plan(0))
+    for slowdown in (0, 0.25):
+        trial.check("source", "-n 2", trial.plan(slowdown), "-n2")
 
 
 def benchmark(trial: Trial) -> None:
-    baseline, _ = run_benchmark(trial.project(trial.once))
-    for plan in [*[trial.once] * (trial.runs // 2), trial.mixed]:
-        trial.benchmark("quiet", plan, baseline)
-    with neighbours(2):
-        trial.benchmark("busy", trial.once, baseline)
+    """pytest-benchmark on unchanged code, under --benchmark-compare-fail=median:10%."""
+    plan = trial.plan(0)
+    baseline, _ = run_benchmark(write_project(trial.project, plan))
+    for condition, busy in (("quiet", 0), ("busy", 2)):
+        for _ in range(max(1, trial.runs // 2)):
+            with neighbours(busy):
+                medians, wall_s = run_benchmark(trial.project)
+            results = {
+                name: {"verdict": "regressed" if median > 1.1 * baseline[name] else "unchanged"}
+                for name, median in medians.items()
+            }
+            trial.log("pytest-benchmark", condition, plan, {"results": results, "wall_s": wall_s})
 
 
 def speed(trial: Trial) -> None:
     """Thirty unchanged tests of about 1 ms under each tool, in turns."""
     plan = {f"{name}-{copy}": 0.0 for name in _ABOUT_1_MS for copy in range(5)}
-    own = f"--opprof-baselines={trial.folder / 'speed'}"
-    run_opprof(trial.project(plan), "--opprof-update", own)
-    for _ in range(trial.runs // 2):
-        trial.stored("30 x 1 ms", plan, own)
-        trial.log("pytest-benchmark", "30 x 1 ms", plan, {}, run_benchmark(trial.project(plan))[1])
+    for _ in range(trial.runs):
+        trial.update("30 x 1 ms", plan)
+        trial.check("source", "30 x 1 ms", plan)
+        run = {"results": {}, "wall_s": run_benchmark(trial.project)[1]}
+        trial.log("pytest-benchmark", "30 x 1 ms", plan, run)
 
 
 PARTS: dict[str, Callable[[Trial], None]] = {
-    part.__name__.replace("_", "-"): part
-    for part in (paired_quiet, stored_quiet, speed, xdist, benchmark, stored_busy, paired_busy)
+    part.__name__: part for part in (speed, source, ref, samples, xdist, benchmark)
 }

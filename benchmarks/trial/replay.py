@@ -1,83 +1,80 @@
-"""Tries the stored-baseline rule offline, on raw samples and in the order they were taken.
-
-A recording cannot be asked for more, so the rule takes no laps here, and catches less than live.
-"""
+"""Tries today's rules offline, on recordings that hold every sample a rule could ask for."""
 
 from __future__ import annotations
 
 import itertools
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
 from driver import neighbours, run_opprof, write_project
 from msgspec.structs import replace
-from parts import LEVELS
-from tables import false_alarms, no_verdict, share
+from parts import FLAGS, Trial
+from tables import rates
 
-from pytest_opprof.judge.evidence import Evidence, Rules
-from pytest_opprof.judge.result import Result
+from pytest_opprof.judge.evidence import Evidence, Rules, Sample
+from pytest_opprof.judge.limits import BASELINE_PROCESSES
+from pytest_opprof.judge.stopping import next_sample
 from pytest_opprof.judge.verdict import decide
-from pytest_opprof.model.record import Record
-from pytest_opprof.model.timing import Timing
-from pytest_opprof.store.format import decode
+from pytest_opprof.model.timing import Pair, Timing, steps_us
+from pytest_opprof.store.reduction import for_baseline
+
+_SLOWDOWNS = {"source": (0, 0.15, 0.25), "ref": (0, 0.1), "samples": (0, 0.25, 0.5, 1.0)}
 
 
-def record(folder: Path, names: list[str], runs: int, busy: int) -> None:
-    """An update takes every process's sample, which is all that a later check could ask for."""
-    project = write_project(folder / "project", dict.fromkeys(names, 0.0))
+def record(trial: Trial, busy: int) -> None:
+    plan, folder = trial.plan(0), trial.folder / "recordings"
+    folder.mkdir(parents=True, exist_ok=True)
+    trial.update("quiet", plan)
+    write_project(trial.project, plan, comment="recording")
     with neighbours(busy):
-        for _ in range(runs):
-            target = folder / "recordings" / f"{time.time_ns()}-{'busy' if busy else 'quiet'}"
-            wall_s = run_opprof(project, "--opprof-update", f"--opprof-baselines={target}")[1]
-            print(f"{target.name}: {wall_s:.0f} s", flush=True)
+        for _, gate in itertools.product(range(trial.runs), ("source", "samples")):
+            target = folder / f"{gate}-{time.time_ns()}.jsonl"
+            run = run_opprof(trial.project, plan, FLAGS[gate], TRIAL_RECORDING=str(target))
+            print(f"{target.name}: {run['wall_s']:.0f} s", flush=True)
 
 
-def load(folder: Path) -> list[tuple[str, dict[str, Record]]]:
-    recordings = []
-    for recording in sorted((folder / "recordings").iterdir()):
-        baselines = (decode(path.read_bytes()) for path in recording.rglob("*.json"))
-        records = {one.test.partition("[")[2][:-1]: one.measurements[0] for one in baselines}
-        recordings.append((recording.name.partition("-")[2], records))
-    return recordings
+def replay(folder: Path) -> None:
+    for gate, slowdowns in _SLOWDOWNS.items():
+        verdicts = defaultdict(list)
+        for (recorded, tests), level in itertools.product(_cases(folder, gate), slowdowns):
+            verdicts[level].append(_judge(recorded, level, Rules(tests=tests)))
+        print(gate, "false alarms, improved, no verdict, caught:", *rates(verdicts), sep="  ")
 
 
-def scaled(sample: Timing, slowdown: float) -> Timing:
-    def longer(column: list[float]) -> list[float]:
-        return [time_us * (1 + slowdown) for time_us in column]
+def _cases(folder: Path, gate: str) -> Iterator[tuple[Evidence, int]]:
+    """With how many tests share its run."""
+    paths = sorted(folder.glob(f"recordings/{'samples' if gate == 'samples' else 'source'}-*"))
+    runs = [msgspec.json.Decoder(Evidence).decode_lines(path.read_bytes()) for path in paths]
+    if gate != "samples":
+        old_side = "ref" if gate == "ref" else "source"
+        yield from ((replace(one, old_side=old_side), len(run)) for run in runs for one in run)
+        return
+    # Each recording serves as the baseline of every other.
+    for old, new in itertools.permutations(runs, 2):
+        for before, now in zip(old, new, strict=True):
+            baseline = replace(before.record, samples=before.record.samples[:BASELINE_PROCESSES])
+            yield replace(now, baseline=for_baseline(baseline)), len(new)
 
+
+def _judge(recorded: Evidence, slowdown: float, rules: Rules) -> str:
+    first, *further = (_slowed(sample, slowdown) for sample in recorded.record.samples)
+    evidence = replace(recorded, record=replace(recorded.record, samples=[first]), pairs=[])
+    while need := next_sample(evidence, rules):
+        if need.paired:
+            pair = recorded.pairs[len(evidence.pairs)]
+            evidence = evidence.add(Sample(pair=Pair(_slowed(pair.new, slowdown), pair.old)))
+        else:
+            evidence = evidence.add(Sample(alone=further[need.number - 1]))
+    return decide(evidence, rules).result.verdict
+
+
+def _slowed(sample: Timing, slowdown: float) -> Timing:
+    rounds = zip(sample.wall_us, steps_us(sample, "wall_us"), strict=True)
     return replace(
         sample,
-        wall_us=longer(sample.wall_us),
-        cpu_us=longer(sample.cpu_us),
-        delay_us=longer(sample.delay_us),
-        disturbed=sample.disturbed and scaled(sample.disturbed, slowdown),
+        wall_us=[wall_us + slowdown * step_us for wall_us, step_us in rounds],
+        cpu_us=[cpu_us * (1 + slowdown) for cpu_us in sample.cpu_us],
     )
-
-
-def judge(old: Record, new: Record, slowdown: float, tests: int) -> Result:
-    evidence = Evidence(test="", record=replace(new, samples=[]), baseline=old)
-    for sample in new.samples:
-        evidence.record.samples.append(scaled(sample, slowdown))
-        decision = decide(evidence, Rules(tests=tests, runs=len(new.samples)))
-        if not decision.wants_process:
-            break
-    return decision.result
-
-
-def replay(folder: Path, names: list[str]) -> None:
-    seen: dict[tuple[str, str], dict[float, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for (was, old), (now, new) in itertools.combinations(load(folder), 2):
-        for name in (name for name in names if name in old and name in new):
-            for level in (0.0, *LEVELS):
-                result = judge(old[name], new[name], level, len(names))
-                seen[f"{was} -> {now}", name][level].append(result)
-                seen[f"{was} -> {now}", "ALL"][level].append(result)
-    print("recordings, workload: false alarms; inconclusive; processes; caught at", LEVELS)
-    for (condition, name), by_level in sorted(seen.items()):
-        verdicts = {level: [one.verdict for one in results] for level, results in by_level.items()}
-        processes = sum(one.processes for one in by_level[0]) / len(by_level[0])
-        cells = [false_alarms(verdicts[0]), no_verdict(verdicts[0])]
-        cells += [f"{processes:.1f}"]
-        cells += [share(verdicts[level], "regressed").split()[0] for level in LEVELS]
-        print(f"{condition:15}{name:22}" + "".join(f"{cell:>17}" for cell in cells[:2]), *cells[2:])

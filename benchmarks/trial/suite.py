@@ -1,13 +1,9 @@
-"""The test file of each project that the trial builds. `plan.json` beside it says what to run."""
-
-import json
-from pathlib import Path
+"""The test file of each project that the trial builds. `plan.py` beside it says what to run."""
 
 import pytest
 import torch
+from plan import SLOWDOWNS
 from workloads import HELD_OUT, TUNING, slowed
-
-SLOWDOWNS = json.loads(Path(__file__).with_name("plan.json").read_text())
 
 
 @pytest.fixture(params=SLOWDOWNS)

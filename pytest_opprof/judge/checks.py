@@ -67,16 +67,18 @@ def must_store(evidence: Evidence, rules: Rules, times: list[Comparison]) -> boo
     return rules.update and (is_outdated(evidence) or not all(map(holds, times)))
 
 
+def time_tolerance(evidence: Evidence, rules: Rules, metric: str) -> float | None:
+    default = _REF_TOLERANCE if evidence.old_side == "ref" else METRICS[metric].tolerance
+    return rules.tolerances.get(metric, default)
+
+
 def _compare_times(evidence: Evidence, rules: Rules) -> list[Comparison]:
     samples, baseline = evidence.record.samples, evidence.baseline
     if not evidence.pairs and not (samples and baseline and baseline.samples):
         return []
     compare = compare_pairs if evidence.pairs else compare_samples
-    times = []
-    for metric in ("time_us", "wall_us") if samples[0].device_us else ("time_us",):
-        default = _REF_TOLERANCE if evidence.old_side == "ref" else METRICS[metric].tolerance
-        times.append(compare(evidence, rules, metric, rules.tolerances.get(metric, default)))
-    return times
+    metrics = ("time_us", "wall_us") if samples[0].device_us else ("time_us",)
+    return [compare(evidence, rules, one, time_tolerance(evidence, rules, one)) for one in metrics]
 
 
 def _without_comparing_time(evidence: Evidence, rules: Rules) -> Check:

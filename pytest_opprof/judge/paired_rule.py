@@ -21,10 +21,7 @@ def compare_pairs(
     evidence: Evidence, rules: Rules, metric: str, tolerance: float | None
 ) -> Comparison:
     limit = math.inf if tolerance is None else math.log1p(tolerance)
-    pairs = evidence.pairs
-    # A pair that raises the suspicion cannot also be the proof.
-    if len(pairs) > 1 and abs(ratio_score(pairs[0], metric).value) > limit:
-        pairs = pairs[1:]
+    pairs = evidence.pairs[1:] or evidence.pairs  # the one that raised the suspicion is no proof
     scores = [ratio_score(pair, metric) for pair in pairs]
     estimate = mean_of(scores, PAIR_NOISE)
     new, old = [pair.new for pair in pairs], [pair.old for pair in pairs]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import re
 import sys
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,24 @@ def _recompile_reasons(count: int) -> list[str]:
 
 def eager_for_now() -> AbstractContextManager[object]:
     """A compiled function that is called under a dispatch mode would stay eager for good."""
+    if _utils() is None:  # nothing is compiled, and asking would import the compiler
+        return nullcontext()
     return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+
+
+@contextmanager
+def compiler_left_unimported() -> Iterator[None]:
+    """A starting profiler imports the compiler, which takes over a second, to read one setting.
+
+    That setting is about compiled CUDA graphs, and there are none before the import.
+    """
+    lazy: set[str] = getattr(torch, "_lazy_modules", set())
+    hidden = lazy & {"_inductor"}
+    lazy -= hidden
+    try:
+        yield
+    finally:
+        lazy |= hidden
 
 
 def ran_compiled(trace: Trace) -> bool:

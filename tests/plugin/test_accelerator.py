@@ -1,5 +1,6 @@
 """The accelerator paths, against stand-ins."""
 
+import itertools
 import multiprocessing
 import shutil
 import sys
@@ -59,9 +60,31 @@ def test_a_delay_between_launches_is_caught_by_wall_time(gpu):
     """Field case."""
     gpu.write(STEP)
     gpu.update()
-    result = gpu.check(DELAY_US=900).only
+    run = gpu.check(DELAY_US=900)
+    run.outcome.stdout.fnmatch_lines(["regressed  wall 1.7 ms  wall 900 us  +89% *"])
+    result = run.only
     assert (result["verdict"], result["metric"]) == ("regressed", "wall_us")
     assert result["time_us"] == result["baseline_us"]
+
+
+def test_stored_samples_screen_and_one_pair_at_a_time_confirms(gpu):
+    source = """
+        import atexit
+        from fake_gpu import kernel
+        def note(change): open(os.environ["ALIVE"], "a").write(f"{change} ")
+        if IN_REPLICA: note(1), atexit.register(note, -1)
+        def test_step(opprof): opprof(kernel, TIME_US)
+    """
+    log = gpu.path / "alive"
+    gpu.write(source.replace("TIME_US", "800"))
+    gpu.update()
+    gpu.write(source.replace("TIME_US", "801"))
+    assert gpu.check(runs=None, ALIVE=log).only["compared_with"] == "samples"
+    assert not log.exists()
+    gpu.write(source.replace("TIME_US", "1200"))
+    result = gpu.check(runs=None, ALIVE=log).only
+    assert (result["verdict"], result["compared_with"]) == ("regressed", "source")
+    assert list(itertools.accumulate(map(int, log.read_text().split()))) == [1, 2, 1, 0] * 2
 
 
 def test_lost_kernels_are_never_a_speed_up(gpu):

@@ -1,3 +1,4 @@
+import difflib
 import os
 
 import pytest
@@ -152,8 +153,7 @@ def test_the_machine_is_its_models_not_its_name_or_clock(project, monkeypatch):
     assert project.check(SLOW=2).only["verdict"] == "regressed"
     monkeypatch.setattr("pytest_opprof.record.devices.base.Device.model", "NVIDIA H100")
     result = project.check(SLOW=2).only
-    assert result["verdict"] == "new"
-    assert "device Tesla V100 -> NVIDIA H100" in result["reason"]
+    assert (result["compared_with"], result["change"]) == ("work", None)
 
 
 def test_work_only_baselines_hold_on_any_machine(project):
@@ -170,7 +170,10 @@ def test_work_only_baselines_hold_on_any_machine(project):
     assert (same.ret, same.only["verdict"], same.only["time_us"]) == (0, "unchanged", None)
     run = project.run("--opprof-work-only", SIZE=2)
     assert run.only["verdict"] == "regressed"
-    assert "accept: pytest --opprof-update --opprof-work-only test_it.py::test_step" in run.text
+    assert (
+        "if this is intended, accept: pytest --opprof-update --opprof-work-only test_it.py::test_step"
+        in run.text
+    )
     assert project.check(SIZE=2).only["culprits"][0]["op"] == "aten::ones"
 
 
@@ -189,6 +192,91 @@ def test_awkward_ids_get_distinct_short_portable_files(project):
     assert all(len(n) < 70 and n.isascii() and not set(n) & set("/\\:*?\"<>|'") for n in names)
     assert len(list((project.path / "traces").glob("*/*.pt.trace.json"))) == len(ids)
     assert set(project.check("--opprof-work-only").verdicts.values()) == {"unchanged"}
+
+
+def test_an_update_refreshes_the_version_of_torch(project):
+    project.write(STEP)
+    for flags in ([], ["--opprof-work-only"]):
+        project.update(*flags)
+    for file in project.path.rglob("test_step.json"):
+        edit_environment(file, torch="1.0.0")
+    run = project.run("--opprof-work-only")
+    assert (run.only["verdict"], "torch 1.0.0 -> " in run.text) == ("unchanged", True)
+    assert project.update().only["stored"]
+    assert not any(b'"1.0.0"' in data for data in project.baselines().values())
+
+
+SIZED = """
+    def test_step(opprof):
+        opprof(lambda: (spend(1000), torch.ones(int(setting("SIZE")))))
+"""
+
+
+@pytest.mark.parametrize("has_work_only_file", [False, True])
+def test_one_update_serves_timed_and_work_only_checks(project, has_work_only_file):
+    project.write(SIZED)
+    if has_work_only_file:
+        project.update("--opprof-work-only")
+    project.update(SIZE=1e5)
+    assert len(project.baselines()) == 1 + has_work_only_file
+    for flag in ("--opprof", "--opprof-work-only"):
+        assert project.run(flag, "--opprof-strict", SIZE=1e5).ret == 0
+        assert project.run(flag, SIZE=1e6).only["verdict"] == "regressed"
+
+
+def test_work_is_compared_on_another_machine_without_its_times(project):
+    project.write(SIZED)
+    project.update()
+    project.move_baselines_to_another_cpu()
+    same = project.check("--opprof-strict")
+    assert (same.ret, same.only["verdict"], same.only["compared_with"]) == (0, "unchanged", "work")
+    assert "time compared with nothing" in same.text
+    result = project.check(SIZE=1e6).only
+    assert (result["verdict"], result["culprits"][0]["delta_us"]) == ("regressed", None)
+    assert project.check("--opprof-machine=mine", SIZE=1e6).only["verdict"] == "new"
+
+
+def test_of_other_machines_baselines_the_last_committed_serves(project, monkeypatch):
+    project.write(SIZED)
+    for day, (name, size) in enumerate([("a", 1), ("b", 1e6), ("c", 1)], start=10):
+        project.update(f"--opprof-machine={name}", SIZE=size)
+        monkeypatch.setenv("GIT_COMMITTER_DATE", f"2026-01-{day + 10 * (name == 'b')} 12:00")
+        project.commit()
+    assert project.check(SIZE=1e6).only["verdict"] == "unchanged"
+    project.update()
+    assert project.check(SIZE=1e6).only["verdict"] == "regressed"
+
+
+def test_no_advice_accepts_a_regression_unawares(project):
+    project.write(STEP)
+    assert "--opprof-update on code whose speed you accept" in project.check().text
+
+
+LAYERS = """
+    def test_step(opprof):
+        x = torch.ones(8, 8)
+        def step():
+            spend(1000)
+{}
+        opprof(step)
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--opprof-work-only"]])
+def test_a_small_change_gives_a_small_diff(project, flags):
+    lines = [f"            x.add({n}).sin()" for n in range(60)]
+    texts = []
+    for body in (lines, ["            x.cos()", *lines]):
+        project.write(LAYERS.format("\n".join(body)))
+        project.update(*flags)
+        texts.append(project.baseline_file().read_text().splitlines())
+    changed = [line for line in difflib.unified_diff(*texts, n=0) if line[0] in "+-"]
+    assert [line for line in changed if "aten::" in line] == [
+        f"+{line}" for line in texts[1] if "aten::cos" in line
+    ]
+    assert sum(map(len, changed)) < 5000
+    assert '"summary"' in texts[1][6]
+    assert ("_us" in "".join(texts[1])) == (not flags)
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, OSError(28, "No space left")])

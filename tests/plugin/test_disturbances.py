@@ -99,9 +99,8 @@ def test_other_hardware_gives_no_timing_verdict_but_budgets_hold(project, args):
     project.update("--opprof-machine=shared")
     edit_environment(project.baseline_file(), cpu_model="Faster")
     run = project.check(*args, SLOW=2)
-    assert (run.ret, run.only["verdict"], run.only["change"]) == (0, "new", None)
-    assert "CPU Faster -> " in run.text
-    assert "--opprof-against" in run.text
+    assert (run.ret, run.only["compared_with"], run.only["change"]) == (0, "work", None)
+    assert "this machine has no stored samples" in run.text
     assert project.check(*args, SLOW=3).only["verdict"] == "over_budget"
 
 

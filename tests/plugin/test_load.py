@@ -28,6 +28,17 @@ def test_a_fixed_file_is_gated_and_never_called_confirmed(project):
     assert "unconfirmed" in slower["reason"]
 
 
+def test_loading_a_devices_trace_leaves_the_cpu_measurement_its_baseline(project):
+    source = "def test_step(opprof):\n    opprof(spend, 1000)\n"
+    project.write(source)
+    project.update()
+    save(project.path / "trace.json", kineto())
+    project.write(source + "    opprof.load('trace.json', name='gpu')")
+    assert project.check().verdicts == {"test_step": "unchanged", "gpu": "new"}
+    project.update()
+    assert project.check().verdicts == {"test_step": "unchanged", "gpu": "unchanged"}
+
+
 def test_one_step_is_said_to_be_too_few(project):
     project.write(LOAD)
     save(project.path / "trace.json", swimlane([(1, 0, 50, "add"), (2, 10, 50, "add")]))

@@ -34,12 +34,13 @@ def test_a_second_profiler_never_crashes_the_process(project):
     assert "another profiler was running" in run.text
 
 
-def test_no_log_lines_and_no_warnings(project):
+def test_no_log_lines_no_warnings_and_no_compiler(project):
     project.write("""
         @pytest.mark.perf(warmup=0, repeat=2)
         def test_quiet(opprof):
             older = [torch.ones(100) for _ in range(9)]
-            opprof(lambda: (spend(100), older and older.pop()))
+            opprof(lambda: (spend(100), older and older.pop(), torch.ones(1)))
+            assert "torch._inductor" not in sys.modules
     """)
     run = project.check("-s", "-W", "error", subprocess=True)
     assert (run.ret, run.outcome.errlines) == (0, [])

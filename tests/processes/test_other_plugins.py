@@ -129,7 +129,7 @@ def test_subtests(project):
 def test_xfail_covers_a_regression_and_stores_nothing(recorded):
     recorded.write("@pytest.mark.xfail(strict=True)" + STEP)
     before = recorded.baselines()
-    run = recorded.check(SLOW=2, runs=2)
+    run = recorded.check("--opprof-stored-only", SLOW=2, runs=2)
     run.outcome.assert_outcomes(xfailed=1)
     assert run.only["verdict"] == "regressed"
     recorded.update(SLOW=2)

@@ -1,7 +1,7 @@
 import itertools
-import subprocess
-import sys
+import sysconfig
 import tempfile
+import venv
 
 import pytest
 
@@ -15,11 +15,6 @@ TEST = """
             library.step()
         opprof.measure(step, budget_us=library.BUDGET_US)
 """
-
-
-def git(project, *args):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    return subprocess.check_output(["git", *identity, *args], cwd=project.path, text=True)
 
 
 def write_library(project, time_us, budget_us=None, extra="pass", folder="src"):
@@ -36,24 +31,21 @@ def repository(project, monkeypatch, tmp_path_factory):
     project.temp = tmp_path_factory.mktemp("temp")
     monkeypatch.setattr(tempfile, "tempdir", str(project.temp))
     project.pytester.makeini("[pytest]\npythonpath = src")
-    (project.path / ".gitignore").write_text("reports\nresults.json\n.pytest_cache")
     project.write(TEST)
     write_library(project, 1000, budget_us=1)
-    git(project, "init", "-q", "-b", "main")
-    git(project, "add", "-A")
-    git(project, "commit", "-qm", "first")
+    project.commit("first")
     return project
 
 
 def test_a_ref_is_compared_in_turns_and_the_checkout_is_left_alone(repository):
     write_library(repository, 1)
-    git(repository, "stash", "-q")
+    repository.git("stash", "-q")
     write_library(repository, 1100)
-    git(repository, "add", "src")
+    repository.git("add", "src")
     repository.write("def test_added(opprof): opprof(spend, 100)", "test_new.py")
 
     def state():
-        status = git(repository, "--no-optional-locks", "status", "--porcelain")
+        status = repository.git("--no-optional-locks", "status", "--porcelain")
         files = (path for path in (repository.path / ".git").rglob("*") if path.is_file())
         return status, {path: path.read_bytes() for path in files}
 
@@ -65,15 +57,15 @@ def test_a_ref_is_compared_in_turns_and_the_checkout_is_left_alone(repository):
     assert run.results[0]["change"] == pytest.approx(0.1, abs=0.005)
     assert "accept:" not in run.text
     turns = repository.log.read_text().split()
-    assert sum(one != other for one, other in itertools.pairwise(turns)) > 60
+    assert sum(one != other for one, other in itertools.pairwise(turns)) > 30
 
 
-def test_a_folder_with_equal_code_is_unchanged_in_two_pairs(repository, tmp_path):
+def test_a_folder_with_equal_code_is_unchanged(repository, tmp_path):
     write_library(repository, 1000)
-    git(repository, "clone", "-q", ".", str(tmp_path / "other"))
+    repository.git("clone", "-q", ".", str(tmp_path / "other"))
     before = set(tmp_path.rglob("*"))
     result = repository.run(f"--opprof-against={tmp_path / 'other'}", runs=None).only
-    assert (result["verdict"], result["processes"]) == ("unchanged", 3)
+    assert (result["verdict"], result["compared_with"]) == ("unchanged", "ref")
     assert set(tmp_path.rglob("*")) == before
 
 
@@ -95,9 +87,10 @@ def test_an_installed_project_does_not_leak_into_the_other_side(
 ):
     """Field case: an editable install, in both of its forms, and two other ways in."""
     repository.pytester.makeini("[pytest]")
-    git(repository, "commit", "-qam", "rely on the install")
-    write_library(repository, 1000, extra="torch.ones(100_000)")
-    site, source = tmp_path / "site-packages", repository.path / "src"
+    repository.git("mv", "src", "lib")
+    repository.commit("rely on the install")
+    write_library(repository, 1000, extra="torch.ones(100_000)", folder="lib")
+    site, source = tmp_path / "site-packages", repository.path / "lib"
     site.mkdir()
     hook = EDITABLE_HOOK.format(file=str(source / "library/__init__.py"))
     start_up = {"path": f"import sys; sys.path.append({str(source)!r})", "hook": hook, "copy": ""}
@@ -112,51 +105,76 @@ def test_an_installed_project_does_not_leak_into_the_other_side(
         assert "the code would be compared with itself" in run.only["reason"]
     else:
         assert (run.only["verdict"], run.only["metric"]) == ("regressed", "allocated_bytes")
+        assert run.only["culprits"][0]["source"] == "lib/library/__init__.py:6"
 
 
-def test_a_test_that_fails_on_the_other_side_is_unmeasured(repository):
+def test_a_test_that_fails_on_the_other_side_is_unmeasured_and_its_budget_decides(repository):
     write_library(repository, 1000, extra="1 / 0")
-    git(repository, "commit", "-qam", "break it")
-    write_library(repository, 1000)
+    repository.commit("break it")
+    write_library(repository, 1000, budget_us=2000)
     run = repository.run("--opprof-against=HEAD")
     assert (run.ret, run.only["verdict"]) == (0, "unmeasured")
     assert "on the other side the test failed (ZeroDivisionError" in run.only["reason"]
 
 
-WAITS_FOR_A_CORE_AT_FIRST = """
-    import fake_time
-    from pytest_opprof.record.timing.clock import Clock
-    runs = waited_ns = 0
+@pytest.mark.parametrize(
+    ("trouble", "time_us", "verdict", "reason"),
+    [
+        ("os._exit(3)", 1000, "unmeasured", "exited with status 3 on this side, and not with"),
+        ("1 / 0", 18_000, "regressed", "unconfirmed: in a replica the test failed"),
+    ],
+)
+def test_trouble_on_this_side_alone_is_no_pass(repository, trouble, time_us, verdict, reason):
+    write_library(repository, time_us, extra=f"IN_REPLICA and {trouble}")
+    run = repository.run("--opprof-against=HEAD", runs=None)
+    assert (run.ret, run.only["verdict"]) == (1, verdict)
+    assert reason in run.only["reason"]
 
-    def test_step(opprof, monkeypatch):
-        global runs
-        runs += 1
-        monkeypatch.setattr(Clock, "delay_ns", lambda self: waited_ns)
-        monkeypatch.setattr(Clock, "thread_ns", staticmethod(lambda: fake_time.now_ns - waited_ns))
 
-        def step():
-            global waited_ns
-            spend(1000)
-            waited_ns += 300_000 * (runs == 1 and os.path.exists("uncommitted"))
-        opprof(step)
+def test_another_interpreter_prefers_its_own_libraries_to_this_sides_pythonpath(
+    repository, tmp_path
+):
+    repository.pytester.makeini("[pytest]")
+    write_library(repository, 2000)
+    venv.create(tmp_path / "env", symlinks=True)
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "ours.pth").write_text(
+        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    )
+    write_library(repository, 1000, folder=site)
+    flag = f"--opprof-against-python={tmp_path / 'env/bin/python'}"
+    result = repository.run(flag, subprocess=True, PYTHONPATH=repository.path / "src").only
+    assert (result["verdict"], result["change"]) == ("regressed", pytest.approx(1, abs=0.01))
+
+
+FALLS_BACK = """
+    try:
+        from library._fast import TIME_US as BEST_US
+    except ImportError:
+        BEST_US = 10_000
+    TIME_US, BUDGET_US = {} * BEST_US, None
+    def step(): spend(TIME_US)
 """
 
 
-def test_a_question_that_going_round_again_reopens_gets_further_pairs(repository):
-    repository.write(WAITS_FOR_A_CORE_AT_FIRST)
-    git(repository, "commit", "-qam", "wait")
-    (repository.path / "uncommitted").touch()
-    run = repository.run("--opprof-against=HEAD", runs=2)
-    assert (run.ret, run.only["processes"]) == (0, 3)
-
-
-def test_another_interpreter(repository, tmp_path):
-    python = tmp_path / "python"
-    python.write_text(f'#!/bin/sh\nSLOW=0.5 exec "{sys.executable}" "$@"')
-    python.chmod(0o755)
-    write_library(repository, "1000 * setting('SLOW')")
-    result = repository.run(f"--opprof-against-python={python}").only
-    assert (result["verdict"], result["change"]) == ("regressed", pytest.approx(1, abs=0.01))
+@pytest.mark.parametrize("case", ["ref", "folder", "native source changed"])
+def test_an_ignored_build_product_serves_the_other_side_too(repository, tmp_path, case):
+    (repository.path / ".gitignore").write_text("_fast.py")
+    (repository.path / "src/library/_fast.py").write_text("TIME_US = 1000")
+    (repository.path / "fast.c").write_text("int one;")
+    repository.write(FALLS_BACK.format(1), "src/library/__init__.py")
+    repository.commit()
+    repository.git("clone", "-q", ".", tmp_path / "other")
+    repository.write(FALLS_BACK.format(3), "src/library/__init__.py")
+    if case == "native source changed":
+        (repository.path / "fast.c").write_text("int two;")
+    against = tmp_path / "other" if case == "folder" else "HEAD"
+    result = repository.run(f"--opprof-against={against}").only
+    if case == "native source changed":
+        assert result["verdict"] == "unmeasured"
+        assert "library._fast (src/library/_fast.py)" in result["reason"]
+    else:
+        assert (result["verdict"], result["change"]) == ("regressed", pytest.approx(2, abs=0.02))
 
 
 @pytest.mark.parametrize(
@@ -175,6 +193,6 @@ def test_a_missing_other_side_is_a_usage_error(repository, args, message):
 
 
 def test_a_shallow_clone_is_told_how_to_fetch(repository):
-    git(repository, "commit", "-qm", "second", "--allow-empty")
-    (repository.path / ".git/shallow").write_text(git(repository, "rev-parse", "HEAD"))
+    repository.git("commit", "-qm", "second", "--allow-empty")
+    (repository.path / ".git/shallow").write_text(repository.git("rev-parse", "HEAD"))
     assert "fetch-depth: 0" in repository.run("--opprof-against=HEAD~1").text

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import pytest
-from project import STEP
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -65,11 +64,46 @@ def test_a_replica_in_trouble_leaves_no_verdict_and_no_orphan(project, trouble, 
     assert eventually(lambda: not any(map(is_running, replica_pids(project))))
 
 
-def test_an_update_stores_nothing_without_its_replicas(project):
-    project.write("assert not IN_REPLICA" + STEP)
+def test_without_replicas_an_update_stores_what_it_has_and_only_the_far_past_fails(project):
+    project.write(
+        """
+        assert not IN_REPLICA
+
+        def test_step(opprof):
+            opprof.measure(lambda: spend(1000 * setting("SLOW")), name="time")
+            opprof.measure(lambda: spend(1000 * setting("SLOW")), name="budget", budget_us=4500)
+        """
+    )
+    run = project.update("--opprof-strict", runs=None)
+    assert (run.ret, [result["stored"] for result in run.results]) == (1, [True, True])
+    assert "only 1 process: in a replica the test could not be collected" in run.text
+    run = project.check(runs=None, SLOW=18)
+    assert run.verdicts == {"time": "regressed", "budget": "over_budget"}
+    assert all("unconfirmed: in a replica" in result["reason"] for result in run.results)
+
+
+@linux_only
+def test_a_finished_tests_fixture_is_freed(project):
+    project.write("""
+        import weakref
+        earlier = weakref.WeakSet()
+
+        class Model:
+            def __init__(self):
+                self.weights, self.itself = torch.ones(10_000_000), self
+
+        @pytest.fixture
+        def model():
+            return Model()
+
+        @pytest.mark.parametrize("number", range(4))
+        def test_step(opprof, model, number):
+            assert len(earlier) <= 1
+            earlier.add(model)
+            opprof(lambda: (model, spend(1000)))
+    """)
     run = project.update(runs=2)
-    assert (run.only["verdict"], project.baselines()) == ("inconclusive", {})
-    assert "could not be collected" in run.only["reason"]
+    assert (run.ret, [result["processes"] for result in run.results]) == (0, [2] * 4)
 
 
 @linux_only
@@ -99,7 +133,7 @@ def test_a_noisy_first_process_is_not_proof(project):
     project.write("def test_step(opprof): opprof(spend, 1000 * (IN_REPLICA or setting('SLOW')))")
     project.update()
     run = project.check("-o", "opprof_budget_us=1500", runs=3, SLOW=3)
-    assert (run.ret, run.only["processes"]) == (0, 3)
+    assert (run.ret, run.only["verdict"], run.only["processes"]) == (0, "unchanged", 2)
 
 
 def test_replicas_last_keep_wide_fixtures_and_write_no_reports(project, monkeypatch, tmp_path):

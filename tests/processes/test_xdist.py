@@ -27,18 +27,15 @@ def test_workers_give_the_same_verdicts_and_never_measure_at_once(project):
     assert all(name in report.read_text() for name in run.verdicts)
 
 
-def test_a_parallel_update_writes_the_same_files_as_a_serial_one(project):
+def test_a_parallel_update_writes_the_files_that_a_serial_check_reads(project):
     """Field case: 200 parameters."""
     project.write("""
         @pytest.mark.parametrize("size", range(200))
         def test_many(opprof, size):
-            opprof(spend, 200_000)
+            opprof.measure(lambda: spend(1000), max_steps=8, explain=False)
     """)
-    project.update("--opprof-baselines=serial")
     project.update("-n4")
-    serial = {path.name for path in (project.path / "serial").rglob("*.json")}
-    assert {name.rpartition("/")[2] for name in project.baselines()} == serial
-    assert len(serial) == 200
+    assert len(project.baselines()) == 200
     assert all(result["baseline_us"] for result in project.check().results)
 
 

@@ -4,6 +4,11 @@ import json
 import shutil
 import textwrap
 from pathlib import Path
+from subprocess import check_output
+
+import pytest
+
+from pytest_opprof.model.units import format_us
 
 SUPPORT = Path(__file__).parent
 
@@ -26,6 +31,19 @@ def edit_environment(file, **fields):
     file.write_text(json.dumps(baseline))
 
 
+def assert_figures_agree(result):
+    """Held for every result of every test."""
+    if result["change"] is None:
+        return
+    by_wall = result["metric"] == "wall_us"
+    now_us = result["wall_us" if by_wall else "time_us"]
+    was_us = result["baseline_wall_us" if by_wall else "baseline_us"]
+    assert now_us / was_us - 1 == pytest.approx(result["change"], abs=1e-6)
+    assert result["change_interval"][0] <= result["change"] <= result["change_interval"][1]
+    if result["metric"] in ("time_us", "wall_us"):
+        assert f"{format_us(now_us)}, " in result["reason"]
+
+
 class Run:
     def __init__(self, outcome, results):
         self.outcome = outcome
@@ -33,6 +51,8 @@ class Run:
         self.results = results
         self.text = outcome.stdout.str() + "\n" + outcome.stderr.str()
         assert "INTERNALERROR" not in self.text
+        for result in results:
+            assert_figures_agree(result)
 
     @property
     def only(self):
@@ -78,6 +98,26 @@ class Project:
 
     def check(self, *args, **keywords):
         return self.run("--opprof", *args, **keywords)
+
+    def git(self, *args, cwd=None):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        command = ["git", *identity, *map(str, args)]
+        return check_output(command, cwd=cwd or self.path, text=True).strip()
+
+    def commit(self, message="change"):
+        """Commits everything, in a repository that the first call starts."""
+        if not (self.path / ".git").exists():
+            self.git("init", "-q", "-b", "main")
+            (self.path / ".git/info/exclude").write_text("reports\nresults.json\nrunpytest-*\nstd*")
+        self.git("add", "-A")
+        self.git("commit", "-qm", message, "--allow-empty")
+        return self.git("rev-parse", "HEAD")
+
+    def move_baselines_to_another_cpu(self):
+        (folder,) = (self.path / "baselines").iterdir()
+        for file in folder.rglob("*.json"):
+            edit_environment(file, cpu_model="Another CPU")
+        folder.rename(folder.with_name("linux-another-cpu"))
 
     def baselines(self):
         root = self.path / "baselines"

@@ -49,7 +49,7 @@ def find_sites(stepper: Stepper, guard: ProfilerGuard, code: UserCode) -> Steps[
 
     with quiet_profiler_logs(), visible_custom_ops():
         try:
-            with guard.ours(), warnings.catch_warnings():
+            with guard.ours(), warnings.catch_warnings(), dynamo.compiler_left_unimported():
                 warnings.simplefilter("ignore")
                 running.enter_context(profile)
             guard.give_way = stop
@@ -63,6 +63,10 @@ def find_sites(stepper: Stepper, guard: ProfilerGuard, code: UserCode) -> Steps[
 
 class _Marker(TorchDispatchMode):
     supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing compiles under this mode, and skipping would import the compiler
 
     def __init__(self, code: UserCode) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

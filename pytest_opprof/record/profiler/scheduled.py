@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.profiler import record_function
 
 from pytest_opprof.record.devices.base import Device
-from pytest_opprof.record.dynamo import mark_graph_breaks
+from pytest_opprof.record.dynamo import compiler_left_unimported, mark_graph_breaks
 from pytest_opprof.record.plan import Plan, Unmeasurable
 from pytest_opprof.record.private import visible_custom_ops
 from pytest_opprof.record.profiler.guard import ProfilerGuard
@@ -129,7 +129,9 @@ class Profiler:
 
     @contextmanager
     def _our_call(self) -> Iterator[None]:
-        with self._guard.ours(), warnings.catch_warnings():
+        # The user's handler runs in here too, and may want the compiler.
+        spare = nullcontext if "on_trace_ready" in self._plan.profiler else compiler_left_unimported
+        with self._guard.ours(), warnings.catch_warnings(), spare():
             warnings.simplefilter("ignore")
             yield
 

@@ -49,9 +49,9 @@ class Pacer:
             yield from self.turn(adapt=True)
         self._first_kept = len(main.rounds)
 
-    def turn(self, *, adapt: bool = False) -> Steps[None]:
+    def turn(self, *, adapt: bool = False, rewarm: bool = False) -> Steps[None]:
         for timer in self._order.sample(self.timers, len(self.timers)):
-            yield from timer.round(adapt=adapt)
+            yield from timer.round(adapt=adapt, rewarm=rewarm or len(self.timers) > 1)
 
     def run(self) -> Steps[None]:
         """Warms up, then times a window of rounds; again, a few times, while they drift."""

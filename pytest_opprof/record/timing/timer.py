@@ -15,7 +15,7 @@ from pytest_opprof.record.timing.probe import probe_us
 __tracebackhide__ = True
 
 _ROUND_US = 1000  # shorter than this, the clock and cold caches show in the reading
-_REWARM_BELOW_US = 5000  # a longer step does not notice what ran between rounds
+_REWARM_BELOW_US = 5000  # a longer step does not notice what ran before it
 _ROUNDS_TO_LEAVE_ROOM_FOR = 20
 _SINGLE_ROUNDS = 5
 _LARGEST_BATCH = 1000
@@ -58,14 +58,17 @@ class Timer:
     def is_short(self) -> bool:
         return bool(self.rounds) and self.rounds[-1].wall_us < _REWARM_BELOW_US
 
-    def round(self, *, adapt: bool = False) -> Steps[None]:
-        """Adds a round. With `adapt`, also sizes the next one by it."""
+    def round(self, *, adapt: bool = False, rewarm: bool = False) -> Steps[None]:
+        """Adds a round. With `adapt`, also sizes the next one by it.
+
+        `rewarm` is for a round that follows another step's, which has taken over the caches.
+        """
         stepper = self.stepper
         self._between_rounds()
         core_us = probe_us(self.clock)
         probed_ns = self.clock.wall_ns()
         together = stepper.back_to_back and not self._cold_cache
-        if together and self.is_short and stepper.limit == math.inf:
+        if rewarm and together and self.is_short and stepper.limit == math.inf:
             yield from stepper.step()
         batch = int(min(self.batch, max(stepper.left, 1)))
         self._wall_ns = self._cpu_ns = self._delay_ns = 0

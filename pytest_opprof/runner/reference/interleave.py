@@ -12,14 +12,16 @@ from pytest_opprof.runner.replicas.pool import Pool, Slot
 from pytest_opprof.runner.replicas.protocol import Done, Finish, Reply, Run, Turn, Waiting
 
 _FEWEST_TURNS = 6
-_TURNS = 20
+_TURNS = 12
 _MOST_TURNS = 60
 _LIMIT_US = 500_000  # of steps, on each side
-_PRECISE_ENOUGH = 0.007  # standard error of the median log ratio
+_ERROR_PER_TOLERANCE = 0.14  # past this, the processes' memory layout outweighs the turns' noise
 
 
-def run_pair(pool: Pool, runs: Mapping[Slot, Run], timeout_s: float) -> dict[Slot, Done]:
-    """`runs` has this side's first."""
+def run_pair(
+    pool: Pool, runs: Mapping[Slot, Run], tolerance: float, timeout_s: float
+) -> dict[Slot, Done]:
+    """`runs` has this side's first. A smaller `tolerance` takes more turns."""
     slots = list(runs)
     pool.start(slots, timeout_s)
     order = random.Random()
@@ -37,7 +39,7 @@ def run_pair(pool: Pool, runs: Mapping[Slot, Run], timeout_s: float) -> dict[Slo
             else:
                 ratios.append(math.log(waiting[0].step_us / waiting[1].step_us))
                 spent_us += min(reply.step_us for reply in waiting) * turn.batch
-            if _enough(ratios, spent_us):
+            if _enough(ratios, spent_us, tolerance):
                 break
             for slot in order.sample(slots, len(slots)):
                 replies[slot] = pool.ask(slot, turn, timeout_s)
@@ -56,9 +58,9 @@ def _all_waiting(replies: Mapping[Slot, Reply]) -> list[Waiting]:
     return waiting if len(waiting) == len(replies) else []
 
 
-def _enough(ratios: list[float], spent_us: float) -> bool:
+def _enough(ratios: list[float], spent_us: float, tolerance: float) -> bool:
     if len(ratios) < _FEWEST_TURNS:
         return False
     if spent_us > _LIMIT_US or len(ratios) >= _MOST_TURNS:
         return True
-    return len(ratios) >= _TURNS and median_score(ratios).error < _PRECISE_ENOUGH
+    return len(ratios) >= _TURNS and median_score(ratios).error < _ERROR_PER_TOLERANCE * tolerance

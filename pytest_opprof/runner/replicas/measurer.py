@@ -100,7 +100,7 @@ class ReplicaMeasurer(Measurer):
                 if not waiting.step_us and asked.threads == 1:
                     stack.enter_context(pinned_to(turn.core))
                 timer.batch = turn.batch
-                yield from pacer.turn()
+                yield from pacer.turn(rewarm=True)
                 last = timer.rounds[-1]
                 waiting = Waiting(timer.batch, max(last.wall_us - last.delay_us, 1e-3))
         if isinstance(turn, Finish) and turn.time_alone:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from pytest_opprof.judge.evidence import Failure, Sample
+from pytest_opprof.judge.evidence import Evidence, Failure, Sample
 from pytest_opprof.judge.work_gate import find_mismatch
 from pytest_opprof.model.timing import Pair
 from pytest_opprof.runner.replicas.protocol import Done, Run
@@ -47,19 +47,8 @@ def from_old_side(one: PendingVerdict, done: Done, run: Run) -> Sample:
     measured, reason = _find(one, done)
     if measured is None:
         return Sample(failure=Failure("old side", f"on {side} {done.lost or reason}"))
-    if (
-        first
-        and evidence.baseline
-        and (how := find_mismatch(evidence.baseline.work, measured.record.work))
-    ):
-        where = (
-            f"commit {evidence.baseline_commit[:10]}" if evidence.baseline_commit else "its copy"
-        )
-        reason = (
-            f"{where} does not do the work that the baseline holds ({how}). Commit baselines with "
-            f"the code that they measured, or {RECORD_AGAIN}"
-        )
-        return Sample(failure=Failure("old side", reason))
+    if first and (mismatch := _other_work(evidence, measured)):
+        return Sample(failure=Failure("old side", mismatch))
     if run.profile:
         one.old_measured = measured
     record = measured.record
@@ -80,6 +69,17 @@ def from_both_sides(one: PendingVerdict, this: Done, old: Done, run: Run) -> Sam
     # A side that was left without turns has no time either, which is not its fault.
     ours_failed_first = (this.lost or this.failure) and not (old.lost or old.failure or old.leak)
     return ours if theirs.alone or (ours_failed_first and not theirs.missing) else theirs
+
+
+def _other_work(evidence: Evidence, old: Measured) -> str | None:
+    """Code that changed between an update and its commit is not the baseline's."""
+    if not (evidence.baseline and (how := find_mismatch(evidence.baseline.work, old.record.work))):
+        return None
+    where = f"commit {evidence.baseline_commit[:10]}" if evidence.baseline_commit else "its copy"
+    return (
+        f"{where} does not do the work that the baseline holds ({how}). Commit baselines with the "
+        f"code that they measured, or {RECORD_AGAIN}"
+    )
 
 
 def _find(one: PendingVerdict, done: Done) -> tuple[Measured | None, str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from pytest_opprof.judge.checks import time_tolerance
 from pytest_opprof.judge.evidence import Failure, Sample
 from pytest_opprof.judge.stopping import Need, next_sample
 from pytest_opprof.runner.reference.interleave import run_pair
@@ -15,6 +16,8 @@ from pytest_opprof.runner.replicas.pool import ALONE, THIS_SIDE, Pool
 from pytest_opprof.runner.replicas.protocol import Done, Run
 from pytest_opprof.runner.worker.pending import PendingVerdict
 from pytest_opprof.runner.worker.replies import from_both_sides, from_old_side, from_this_side
+
+_USUAL_TOLERANCE = 0.1  # sets the turns for a time that has none, or is only reported
 
 
 def gather_evidence(pending: Sequence[PendingVerdict], sampler: Sampler) -> None:
@@ -70,7 +73,8 @@ class Sampler:
             done = self.pool.ask(old, theirs, self.timeout_s)
             assert isinstance(done, Done)
             return from_old_side(one, done, theirs)
-        replies = run_pair(self.pool, {this: ours, old: theirs}, self.timeout_s)
+        tolerance = time_tolerance(evidence, one.rules, "time_us") or _USUAL_TOLERANCE
+        replies = run_pair(self.pool, {this: ours, old: theirs}, tolerance, self.timeout_s)
         return from_both_sides(one, replies[this], replies[old], theirs)
 
     def _run(self, wanted: Sequence[PendingVerdict], *, old_side: bool = False) -> Run:

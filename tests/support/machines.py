@@ -1,0 +1,61 @@
+"""A simulated machine, and the plugin's loop on its samples: no clock, no process."""
+
+import random
+
+from pytest_opprof.judge.evidence import Evidence, Rules, Sample
+from pytest_opprof.judge.stopping import next_sample
+from pytest_opprof.judge.verdict import decide
+from pytest_opprof.model.record import Conditions, Environment, Record
+from pytest_opprof.model.timing import PROBE, Pair, Timing
+from pytest_opprof.model.work import Count, Work
+
+ROUNDS = 12
+
+
+class Machine:
+    """Processes differ by `spread`, whole runs by `shared`, and rounds by `jitter`."""
+
+    def __init__(self, spread=0.03, shared=0.0, jitter=0.02):
+        self.random = random.Random(1)
+        self.spread, self.shared, self.jitter = spread, shared, jitter
+
+    def sample(self, time_us, core=1.0, on_cpu=1.0):
+        time_us *= self.random.lognormvariate(0, self.spread)
+        wall_us = [time_us * self.random.lognormvariate(0, self.jitter) for _ in range(ROUNDS)]
+        probe_us = [30 * core * self.random.lognormvariate(0, 0.005) for _ in wall_us]
+        return Timing(wall_us, [us * on_cpu for us in wall_us], [0.0] * ROUNDS, {PROBE: probe_us})
+
+    def run(self, time_us, processes=4, **state):
+        time_us *= self.random.lognormvariate(0, self.shared)
+        return [self.sample(time_us, **state) for _ in range(processes)]
+
+    def pairs(self, *new_us):
+        """Against old code of 1 ms. The last time repeats."""
+        times_us = [*new_us, *new_us[-1:] * 6]
+        return [Pair(self.sample(time_us), self.sample(1000)) for time_us in times_us]
+
+
+def record(samples, **counts):
+    work = Work({name: Count(value, value, value) for name, value in counts.items()})
+    return Record(None, Conditions("cpu", 1), Environment(*[""] * 6), work, samples)
+
+
+def judge(old, new, pairs=(), rules=None, **evidence):
+    """A `Failure` among the samples or the pairs is what that process gave."""
+    evidence = Evidence(
+        test="t",
+        record=record(new[:1]),
+        baseline=None if old is None else record(old[:3]),
+        missing="no baseline" if old is None else None,
+        **{"old_side": "source" if pairs else None, **evidence},
+    )
+    rules, pairs = rules or Rules(), iter(pairs)
+    while need := next_sample(evidence, rules):
+        given = next(pairs) if need.paired else new[need.number]
+        field = {Pair: "pair", Timing: "alone"}.get(type(given), "failure")
+        evidence = evidence.add(Sample(**{field: given}))
+    return decide(evidence, rules)
+
+
+def verdict(*args, **keywords):
+    return judge(*args, **keywords).result.verdict

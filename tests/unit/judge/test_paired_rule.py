@@ -1,0 +1,63 @@
+"""Seeded simulations of the rule for pairs."""
+
+import pytest
+import scipy.stats
+from machines import Machine, judge
+
+from pytest_opprof.judge.evidence import Failure, Rules
+
+STEADY = Machine(spread=0, jitter=0.005)
+
+
+def result(pairs, **keywords):
+    return judge([], [pairs[0].new], pairs, **keywords).result
+
+
+# Right at the tolerance, stopping at a clear answer picks the flukes. The method's page says so.
+@pytest.mark.parametrize(("time_us", "claim"), [(1000, 0.9), (1100, 0.7), (1250, 0.9)])
+@pytest.mark.parametrize("spread", [0.005, 0.02])
+def test_intervals_cover_as_often_as_they_claim(spread, time_us, claim):
+    machine, trials = Machine(spread), 150
+    intervals = (result(machine.pairs(time_us)).change_interval for _ in range(trials))
+    covered = sum(low <= time_us / 1000 - 1 <= high for low, high in intervals)
+    assert scipy.stats.binomtest(covered, trials, claim, alternative="less").pvalue > 0.05
+
+
+@pytest.mark.parametrize(
+    ("times_us", "expected", "pairs"),
+    [
+        ([1000], "unchanged", 1),
+        ([1300, 1000], "unchanged", 2),
+        ([1070], "unchanged", 4),
+        ([1095], "inconclusive", 6),
+        ([1110], "regressed", 6),
+        ([1250], "regressed", 3),
+        ([1300, 1300, 1000], "inconclusive", 6),
+        ([700], "improved", 3),
+    ],
+)
+def test_pairs_are_taken_until_the_answer_is_clear(times_us, expected, pairs):
+    found = result(STEADY.pairs(*times_us))
+    assert (found.verdict, found.processes - 1) == (expected, pairs)
+    assert found.change == pytest.approx(found.time_us / found.baseline_us - 1)
+
+
+def test_a_paired_run_has_half_the_tolerance():
+    verdicts = [result(STEADY.pairs(1070), old_side=side).verdict for side in ("source", "ref")]
+    assert verdicts == ["unchanged", "regressed"]
+
+
+@pytest.mark.parametrize(("time_us", "expected"), [(1500, "inconclusive"), (3000, "regressed")])
+def test_a_pair_that_nothing_confirms(time_us, expected):
+    found = result([STEADY.pairs(time_us)[0], Failure("old side", "it hung")])
+    assert (found.verdict, found.reason.endswith("unconfirmed: it hung")) == (expected, True)
+
+
+def test_a_regression_stands_although_the_machine_has_slowed_both_sides():
+    pairs = STEADY.pairs(1500)
+    assert judge(STEADY.run(300), [pairs[0].new], pairs).result.verdict == "regressed"
+
+
+def test_a_budget_is_held_to_the_time_that_the_result_shows():
+    found = result(STEADY.pairs(1000), rules=Rules(budgets={"budget_us": 500}))
+    assert (found.verdict, found.time_us) == ("over_budget", pytest.approx(1000, rel=0.01))
