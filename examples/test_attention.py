@@ -1,7 +1,5 @@
 """A transformer block, and the attention inside it."""
 
-import os
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,11 +16,7 @@ class Attention(nn.Module):
     def forward(self, x):
         batch, tokens, width = x.shape
         q, k, v = self.qkv(x).view(batch, tokens, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
-        if os.environ.get("PLANT_REGRESSION"):  # `make demo` sets it
-            scores = q @ k.transpose(-2, -1) / q.shape[-1] ** 0.5
-            mixed = scores.softmax(dim=-1) @ v
-        else:
-            mixed = F.scaled_dot_product_attention(q, k, v)
+        mixed = F.scaled_dot_product_attention(q, k, v)
         return self.out(mixed.transpose(1, 2).reshape(batch, tokens, width))
 
 

@@ -6,7 +6,6 @@ python benchmarks/real_models      needs transformers; downloads MiniLM and dist
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -47,7 +46,9 @@ def main() -> int:
         ]
         subprocess.run([*pytest, "--opprof-update"], cwd=folder, check=True)
         flags = ["--opprof", "--junitxml=junit.xml", "--opprof-json=results.json"]
-        subprocess.run([*pytest, *flags], cwd=folder, env={**os.environ, "PLANTED": "1"})
+        suite = folder / "test_suite.py"
+        suite.write_text(suite.read_text().replace("PLANTED = False", "PLANTED = True"))
+        subprocess.run([*pytest, *flags], cwd=folder)
         cases = {case.get("name"): case for case in ET.parse(folder / "junit.xml").iter("testcase")}
         results = json.loads((folder / "results.json").read_text())["results"]
     verdicts = {result["test"].partition("::")[2]: result["verdict"] for result in results}

@@ -1,13 +1,12 @@
 """MiniLM and distilgpt2, with ten regressions and two good changes that PLANTED switches on."""
 
 import copy
-import os
 
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
-PLANTED = bool(os.environ.get("PLANTED"))
+PLANTED = False  # the driver edits this in its copy
 KEPT = []
 
 

@@ -1,5 +1,5 @@
-# Runs a pull request and its base in turns on one machine. It needs no stored baseline, so it
-# suits hosted runners, whose hardware changes.
+# Runs a pull request and its base in turns on one machine. It needs no baselines and has half
+# the tolerance, but slowdowns that pass one by one are never added up.
 name: Performance
 on: pull_request
 

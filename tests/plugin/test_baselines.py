@@ -171,7 +171,7 @@ def test_work_only_baselines_hold_on_any_machine(project):
     run = project.run("--opprof-work-only", SIZE=2)
     assert run.only["verdict"] == "regressed"
     assert (
-        "if this is intended, accept: pytest --opprof-update --opprof-work-only test_it.py::test_step"
+        "intended, accept: pytest --opprof-update --opprof-work-only test_it.py::test_step"
         in run.text
     )
     assert project.check(SIZE=2).only["culprits"][0]["op"] == "aten::ones"
