@@ -4,6 +4,7 @@ import os
 
 import msgspec
 
+from pytest_opprof.judge.limits import processes_for
 from pytest_opprof.judge.stopping import Need
 from pytest_opprof.runner.worker import sampling
 
@@ -25,7 +26,7 @@ def _every_sample(evidence, rules):
     """Takes all that any rule could ask for, so that rules can be tried on it afterwards."""
     pairs, alone = len(evidence.pairs), len(evidence.record.samples)
     if evidence.can_pair and pairs < 6:
-        return Need(True, max(1, pairs), 1)
+        return Need(True, processes_for(pairs + 1), 1)
     if not evidence.old_side and not evidence.failures and alone < 4:
         return Need(False, alone, 3)
     _log("TRIAL_RECORDING", msgspec.json.encode(evidence))

@@ -9,7 +9,7 @@ from pytest_opprof.model.units import plural
 
 BASELINE_PROCESSES = 3  # the fewest that have a median and a spread
 _PROCESSES = 4  # the first raises the suspicion, and three must agree with it
-_PAIRS = 6  # the first raises the suspicion; five more settled all but 1% of the trial's cases
+_PAIRS = 6  # the first raises the suspicion, and five more narrow the interval to about 2%
 FEWEST_TO_CONFIRM = 2  # one process can be slow by an accident of its memory layout
 _RUN_ERROR_RATE = 0.10  # of calling no change a change; the tolerance makes real alarms far rarer
 _FEWEST_TESTS = 20  # so that a test run on its own is held to 0.5% too
@@ -24,6 +24,11 @@ def most_samples(evidence: Evidence, rules: Rules) -> int:
     if evidence.pairs:
         return rules.runs or _PAIRS
     return rules.runs or (BASELINE_PROCESSES if rules.update else _PROCESSES)
+
+
+def processes_for(pairs: int) -> int:
+    """On each side. Each run of a test lays its tensors out anew, so a process serves two pairs."""
+    return math.ceil(pairs / 2)
 
 
 def is_last_look(evidence: Evidence, rules: Rules) -> bool:

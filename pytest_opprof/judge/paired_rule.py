@@ -61,10 +61,8 @@ def _unless_slower_outside(evidence: Evidence, found: Comparison) -> Comparison:
         return found
     metric, stored = found.metric, evidence.baseline.samples
     stored_us = median_us(stored, metric)
-    if (
-        min(min(steps_us(one, metric)) for one in found.new + found.old)
-        < _SLOWER_OUTSIDE * stored_us
-    ):
+    fastest_us = min(min(steps_us(one, metric)) for one in found.new + found.old)
+    if fastest_us < _SLOWER_OUTSIDE * stored_us:
         return found
     remark = (
         f"; the baseline's own code took {format_us(stored_us)} when it was recorded, so something "

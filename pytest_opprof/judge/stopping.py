@@ -38,9 +38,8 @@ def next_sample(evidence: Evidence, rules: Rules) -> Need | None:
         if not evidence.pairs:
             return _further_process(evidence, limits.most_samples(evidence, rules))
         if evidence.can_pair:
-            # Each run of a test lays its tensors out anew, so the first two processes go again
-            # before any others are started.
-            return Need(True, len(evidence.pairs), len(evidence.pairs))
+            number = limits.processes_for(len(evidence.pairs) + 1)
+            return Need(True, number, number)
     wanted = rules.runs or limits.BASELINE_PROCESSES
     if not failed and len(alone) < wanted and must_store(evidence, rules, found.times):
         return _further_process(evidence, wanted)

@@ -20,8 +20,8 @@ from pytest_opprof.model.units import format_change
 _MARGIN = 0.05
 _MARGIN_FOR_SAME_CODE = 0.15
 _SURELY_CAUGHT = math.log(1.5)  # the smallest slowdown that the trial shows this rule to catch
-_CLOSE = 0.02  # processes on a shared machine differ by 10% or more, and on a quiet one by 1%
-_FOLLOWS_A_CLOCK = 0.003  # the trial's spins stay within this, and its steadiest compute does not
+_CLOSE = 0.02  # half of what three processes usually differ by on a shared machine
+_FOLLOWS_A_CLOCK = 0.005  # the trial's spins vary by under 0.004, and its compute by over 0.006
 _STEADY_NOISE = Noise(prior=0.01, weight=4, shared=0.01)  # half of _CLOSE
 _HOST_NOISE = Noise(prior=0.025, weight=6, shared=0.02)  # the least that a shared machine shows
 

@@ -12,6 +12,7 @@ from pytest_opprof.judge.caveats import find_caveats
 from pytest_opprof.judge.checks import Assessment, assess, must_store
 from pytest_opprof.judge.contention import BUSY_MACHINE, may_read_too_low
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
+from pytest_opprof.judge.limits import processes_for
 from pytest_opprof.judge.result import Result
 from pytest_opprof.judge.work_gate import describe_work
 from pytest_opprof.model.metrics import METRICS
@@ -75,7 +76,7 @@ def _fails(check: Check, rules: Rules) -> bool:
 def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None:
     record, baseline, times = evidence.record, evidence.baseline, found.times
     result.work, result.baseline_work = record.work, baseline.work if baseline else None
-    result.processes = max(1, len(record.samples), len(evidence.samples))
+    result.processes = max(1, len(record.samples), 1 + processes_for(len(evidence.pairs)))
     result.no_source = evidence.no_source
     if evidence.pairs or evidence.old_record:
         result.compared_with, result.baseline_commit = evidence.old_side, evidence.baseline_commit

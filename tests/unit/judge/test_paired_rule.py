@@ -38,7 +38,8 @@ def test_intervals_cover_as_often_as_they_claim(spread, time_us, claim):
 )
 def test_pairs_are_taken_until_the_answer_is_clear(times_us, expected, pairs):
     found = result(STEADY.pairs(*times_us))
-    assert (found.verdict, found.processes - 1) == (expected, pairs)
+    assert (found.verdict, found.processes) == (expected, 1 + (pairs + 1) // 2)
+    assert len(found.samples_us) == max(1, pairs - 1)
     assert found.change == pytest.approx(found.time_us / found.baseline_us - 1)
 
 
