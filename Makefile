@@ -20,6 +20,7 @@ demo: .venv/ready
 	@echo "The planted regression was caught. The report is $(CURDIR)/reports/opprof.html"
 
 test: .venv/ready
+	$(BIN)/python -m compileall -q pytest_opprof
 	$(BIN)/pytest -q -n 2
 	$(BIN)/pytest examples -q --opprof-work-only --opprof-strict
 

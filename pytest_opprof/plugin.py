@@ -54,6 +54,12 @@ class _OnlyPerfTests:
 
 
 class _NothingToBeStrictAbout:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        # In addopts it is meant for the runs that measure, and must not fail the others.
+        typed = "--opprof-strict" in session.config.invocation_params.args
+        if typed and not (session.exitstatus or session.config.option.collectonly):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         line = "NOTHING WAS MEASURED: --opprof-strict needs --opprof"
         terminalreporter.write_line(line, yellow=True, bold=True)

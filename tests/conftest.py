@@ -3,6 +3,7 @@ import os
 import sys
 from pathlib import Path
 
+import forked_python
 import pytest
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
@@ -19,8 +20,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def fork_server(tmp_path_factory):
+    with forked_python.server(tmp_path_factory.mktemp("fork") / "socket") as address:
+        yield address
+
+
 @pytest.fixture
-def project(pytester, monkeypatch, tmp_path_factory):
+def project(request, pytester, monkeypatch, tmp_path_factory):
+    if not request.node.get_closest_marker("real_start") and sys.platform == "linux":
+        forked_python.install(request.getfixturevalue("fork_server"), monkeypatch.setattr)
     # Other plugins are loaded only by the tests that are about them.
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("OPPROF_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))

@@ -54,6 +54,8 @@ def _check(
         figures = f"{describe_speedup(evidence)}, at least {limit:g}x required"
         return _confirm("speedup", figures, excess, PAIR_NOISE, evidence, rules)
     metric = BUDGETS[name].name
+    if metric == "first_call_us":
+        return _check_first_call(evidence.record.samples[0].first_call_us, limit)
     if (time_us := median_us(shown, metric)) <= limit:
         return None
     scores = [time_score(sample, metric) for sample in evidence.samples]
@@ -62,6 +64,14 @@ def _check(
         f"{'wall time ' * (metric == 'wall_us')}{format_us(time_us)}, budget {format_us(limit)}"
     )
     return _confirm(metric, figures, excess, _REAL_NOISE, evidence, rules)
+
+
+def _check_first_call(time_us: float | None, limit_us: float) -> Check | None:
+    """By one reading: any further process would find the caches on disk warm."""
+    if time_us is None:
+        return Check("unmeasured", "first_call_us", "the first call was not timed")
+    reason = f"first call {format_us(time_us)}, budget {format_us(limit_us)}"
+    return Check("over_budget", "first_call_us", reason) if time_us > limit_us else None
 
 
 def _confirm(

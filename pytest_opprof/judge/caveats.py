@@ -12,9 +12,11 @@ from pytest_opprof.model.timing import steps_us
 from pytest_opprof.model.units import format_us
 
 _UNEVEN = 1.5  # mean over median; interrupts on a busy machine stay below this
+# A first call is read once, and pays for whatever no earlier test has loaded.
+_MANYFOLD, _LEAST_FIRST_CALL_US = 5, 100_000
 
 
-def find_caveats(evidence: Evidence, rules: Rules) -> list[str]:
+def find_caveats(evidence: Evidence, rules: Rules, *, mean_compared: bool) -> list[str]:
     record = evidence.record
     notes = []
     if varying := [
@@ -39,9 +41,21 @@ def find_caveats(evidence: Evidence, rules: Rules) -> list[str]:
         )
     steps = [steps_us(sample, "wall_us") for sample in record.samples]
     mean_us, median_us = median(map(fmean, steps)), median(map(median, steps))
-    if mean_us > _UNEVEN * median_us:
+    if mean_us > _UNEVEN * median_us and not mean_compared:
         notes.append(
             f"a few steps are far slower than the rest: mean {format_us(mean_us)}, median "
             f"{format_us(median_us)}. The verdict is about the median"
         )
-    return notes
+    return notes + _first_call(evidence)
+
+
+def _first_call(evidence: Evidence) -> list[str]:
+    stored = evidence.baseline.samples if evidence.baseline else []
+    olds = (one.first_call_us for one in (*stored[:1], *(pair.old for pair in evidence.pairs[:1])))
+    old_us, new_us = next(filter(None, olds), None), evidence.record.samples[0].first_call_us
+    if not (old_us and new_us and new_us > max(_MANYFOLD * old_us, old_us + _LEAST_FIRST_CALL_US)):
+        return []
+    return [
+        f"the first call took {format_us(new_us)}, and {format_us(old_us)} before; "
+        "budget_first_call_us sets a limit"
+    ]

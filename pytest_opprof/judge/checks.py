@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pytest_opprof.judge.budgets import check_budgets
 from pytest_opprof.judge.comparison import Comparison
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
+from pytest_opprof.judge.gains import check_moved_work, has_confirmed_gain, without_false_gains
 from pytest_opprof.judge.paired_rule import compare_pairs
 from pytest_opprof.judge.result import WORST_FIRST, Verdict
 from pytest_opprof.judge.stored_rule import compare_samples
 from pytest_opprof.judge.work_gate import compare_work, same_work
 from pytest_opprof.model.metrics import METRICS
-from pytest_opprof.model.timing import Timing, median_us
+from pytest_opprof.model.timing import UNEVEN, Timing, is_uneven, looks_uneven, median_us, steps_us
 from pytest_opprof.model.units import format_us
 
 _REF_TOLERANCE = 0.05  # of a paired run, as the reference promises
@@ -26,11 +27,12 @@ class Assessment:
 
 
 def assess(evidence: Evidence, rules: Rules) -> Assessment:
-    times = _compare_times(evidence, rules)
+    times = without_false_gains(evidence, _compare_times(evidence, rules))
     shown = times[0].new if times else evidence.samples
     checks = [*check_budgets(evidence, rules, shown), *(one.check for one in times)]
     if evidence.baseline is not None:
-        improved = any(one.verdict == "improved" for one in times)
+        improved = has_confirmed_gain(evidence, times)
+        checks += check_moved_work(evidence)
         checks += [
             check
             for check in compare_work(evidence.baseline.work, evidence.record.work, rules)
@@ -41,12 +43,13 @@ def assess(evidence: Evidence, rules: Rules) -> Assessment:
     return Assessment(sorted(checks, key=lambda one: WORST_FIRST.index(one.verdict)), times, shown)
 
 
-def is_outdated(evidence: Evidence) -> bool:
+def is_outdated(evidence: Evidence, rules: Rules) -> bool:
     """Whether an update replaces the baseline, whatever its time says."""
     baseline, record = evidence.baseline, evidence.record
     return (
         baseline is None
         or not same_work(baseline.work, record.work)
+        or bool(compare_work(baseline.work, record.work, rules))
         or baseline.environment.packages != record.environment.packages
         or bool(evidence.software_changes or (record.samples and not baseline.samples))
         # Only a new baseline can stand for code that cannot be had.
@@ -64,11 +67,16 @@ def must_store(evidence: Evidence, rules: Rules, times: list[Comparison]) -> boo
         unclear = one.verdict == "inconclusive" and (evidence.same_code or not one.check.suspect)
         return one.verdict == "unchanged" or unclear
 
-    return rules.update and (is_outdated(evidence) or not all(map(holds, times)))
+    return rules.update and (is_outdated(evidence, rules) or not all(map(holds, times)))
 
 
 def time_tolerance(evidence: Evidence, rules: Rules, metric: str) -> float | None:
     default = _REF_TOLERANCE if evidence.old_side == "ref" else METRICS[metric].tolerance
+    if metric == "mean_us":
+        on_device = evidence.record.samples[0].device_us
+        default = time_tolerance(evidence, rules, "wall_us" if on_device else "time_us")
+        if default is not None and not evidence.pairs:  # a stored median may stand for the mean
+            default = max(default, UNEVEN - 1)
     return rules.tolerances.get(metric, default)
 
 
@@ -77,8 +85,23 @@ def _compare_times(evidence: Evidence, rules: Rules) -> list[Comparison]:
     if not evidence.pairs and not (samples and baseline and baseline.samples):
         return []
     compare = compare_pairs if evidence.pairs else compare_samples
-    metrics = ("time_us", "wall_us") if samples[0].device_us else ("time_us",)
+    metrics = ["time_us", *["wall_us"] * bool(samples[0].device_us)]
+    metrics += ["mean_us"] * _has_means(evidence)
     return [compare(evidence, rules, one, time_tolerance(evidence, rules, one)) for one in metrics]
+
+
+def _has_means(evidence: Evidence) -> bool:
+    """Whether the mean parts from the median in every process, and the old side's is known."""
+    if not all(is_uneven([sample]) for sample in evidence.samples):
+        return False
+    if evidence.pairs:
+        return all(pair.old.means_us for pair in evidence.pairs)
+    assert evidence.baseline is not None
+    watched = evidence.baseline.work.watched_steps
+    return all(
+        old.means_us or (watched and not looks_uneven(steps_us(old, "wall_us")[1:-1]))
+        for old in evidence.baseline.samples
+    )
 
 
 def _without_comparing_time(evidence: Evidence, rules: Rules) -> Check:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pytest_opprof.judge.evidence import Check
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.judge.statistics import Estimate
+from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.timing import Timing, median_us
 from pytest_opprof.model.units import format_change, format_us
 
@@ -40,8 +41,9 @@ class Comparison:
     @property
     def check(self) -> Check:
         low, high = map(format_change, self.interval)
+        which = "" if self.metric == "time_us" else f"{METRICS[self.metric].words} "
         figures = (
-            f"{'wall time ' if self.metric == 'wall_us' else ''}{format_us(self.time_us)}, was "
+            f"{which}{format_us(self.time_us)}, was "
             f"{format_us(self.baseline_us)}: {format_change(self.change)} ({low} to {high})"
         )
         suspect = abs(self.estimate.value) > math.log1p(self.tolerance or 0)

@@ -30,6 +30,7 @@ class Result(Struct, kw_only=True):
     compared_with: ComparedWith | None = None
     baseline_commit: str | None = None
     no_source: str | None = None  # why the baseline's code did not run, although it differs
+    renamed: str | None = None  # of a new test: the baseline that it probably had
     processes: int = 0
     budgets: dict[str, float] = {}  # by marker argument, such as {"budget_us": 800}
     tolerance: float | None = None  # for time, as a fraction
@@ -37,7 +38,10 @@ class Result(Struct, kw_only=True):
     wall_us: float | None = None
     baseline_us: float | None = None
     baseline_wall_us: float | None = None
-    change: float | None = None  # 0.28 is 28% slower; of wall time if that decided
+    mean_us: float | None = None  # of wall time, where that was compared too
+    baseline_mean_us: float | None = None
+    first_call_us: float | None = None
+    change: float | None = None  # 0.28 is 28% slower; of the wall or mean time if that decided
     change_interval: tuple[float, float] | None = None
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
@@ -55,13 +59,18 @@ class Result(Struct, kw_only=True):
     @property
     def compared_us(self) -> tuple[float | None, float | None]:
         """The time and the baseline's that `change` is about."""
-        if self.is_about_wall_time:
-            return self.wall_us, self.baseline_wall_us
-        return self.time_us, self.baseline_us
+        return {
+            "": (self.time_us, self.baseline_us),
+            "wall": (self.wall_us, self.baseline_wall_us),
+            "mean": (self.mean_us, self.baseline_mean_us),
+        }[self.compared_time]
 
     @property
-    def is_about_wall_time(self) -> bool:
-        return self.metric == "wall_us" and self.baseline_wall_us not in (None, self.baseline_us)
+    def compared_time(self) -> str:
+        """The word for those times, unless they are `time_us` and `baseline_us`."""
+        if self.metric == "wall_us" and self.baseline_wall_us not in (None, self.baseline_us):
+            return "wall"
+        return "mean" if self.metric == "mean_us" else ""
 
     @property
     def flops_per_s(self) -> float | None:

@@ -10,7 +10,7 @@ from statistics import fmean, quantiles
 # The quantile function behind scipy.stats.t, without that module's second of import time.
 from scipy.special import stdtrit
 
-from pytest_opprof.model.timing import Pair, Timing, steps_us
+from pytest_opprof.model.timing import Pair, Timing, is_uneven, steps_us
 
 _TAIL = 0.05  # the reference promises a 90% interval
 FEWEST_STEPS = 3  # fewer, as in many a trace file, have no quartiles
@@ -45,8 +45,8 @@ class Estimate:
 
     def bounds(self, tail: float) -> tuple[float, float]:
         """Each is wrong with probability `tail`."""
-        reach = max(_reach(self.error, self.freedom, tail), self.least_reach)
-        return self.value - reach, self.value + reach
+        width = max(reach(self.error, self.freedom, tail), self.least_reach)
+        return self.value - width, self.value + width
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -58,7 +58,10 @@ def time_score(sample: Timing, metric: str) -> Score:
 
 
 def ratio_score(pair: Pair, metric: str) -> Score:
-    turns = zip(steps_us(pair.new, metric), steps_us(pair.old, metric), strict=False)
+    sides = [steps_us(pair.new, metric), steps_us(pair.old, metric)]
+    if metric != "mean_us" and is_uneven([pair.new]):  # its slow steps fall in other turns
+        sides = [sorted(side) for side in sides]
+    turns = zip(*sides, strict=False)
     return median_score([math.log(new_us / old_us) for new_us, old_us in turns])
 
 
@@ -96,9 +99,9 @@ def _estimate(value: float, groups: Sequence[Sequence[Score]], noise: Noise) -> 
     students_reach = 0.0
     if own_freedom >= 2:
         error = math.sqrt(squares / own_freedom * sum(1 / len(group) for group in groups))
-        students_reach = _reach(error, own_freedom, _TAIL)
+        students_reach = reach(error, own_freedom, _TAIL)
     return Estimate(value, math.sqrt(variance), freedom, students_reach)
 
 
-def _reach(error: float, freedom: float, tail: float) -> float:
+def reach(error: float, freedom: float, tail: float) -> float:
     return -float(stdtrit(freedom, tail)) * error

@@ -26,7 +26,7 @@ def next_sample(evidence: Evidence, rules: Rules) -> Need | None:
         return None
 
     found = assess(evidence, rules)
-    if first_pair and not (rules.update and is_outdated(evidence)):
+    if first_pair and not (rules.update and is_outdated(evidence, rules)):
         # An accelerator's times are steady and its memory is scarce, so stored samples screen.
         screened = alone[0].device_us and found.times
         if not screened or any(one.open or one.verdict != "unchanged" for one in found.times):

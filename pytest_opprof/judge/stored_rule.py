@@ -91,6 +91,8 @@ def _fastest_ratio(sample: Timing, old: Sequence[Timing], metric: str) -> float:
     """By the first decile of the raw times. Other processes only ever add time."""
 
     def fastest_us(one: Timing) -> float:
+        if metric == "mean_us" and one.means_us:
+            return min(one.means_us)
         return _deciles(one.device_us if metric == "time_us" and one.device_us else one.wall_us)[0]
 
     return math.log(fastest_us(sample) / median(map(fastest_us, old)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pytest_opprof.analysis.causes.diagnosis import diagnose
+from pytest_opprof.analysis.causes.diagnosis import describe_additions, diagnose
 from pytest_opprof.judge.budgets import describe_speedup, estimate_speedup
 from pytest_opprof.judge.caveats import find_caveats
 from pytest_opprof.judge.checks import Assessment, assess, must_store
@@ -59,7 +59,7 @@ def decide(evidence: Evidence, rules: Rules) -> Decision:
         result.notes.append(f"the stored time comes from only {processes}: {failure.reason}")
     _fill_figures(result, evidence, found)
     _explain(result, evidence, found)
-    result.notes += find_caveats(evidence, rules)
+    result.notes += find_caveats(evidence, rules, mean_compared=result.baseline_mean_us is not None)
     return Decision(result, store)
 
 
@@ -82,16 +82,24 @@ def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None
         result.compared_with, result.baseline_commit = evidence.old_side, evidence.baseline_commit
     elif baseline:
         result.compared_with = "samples" if times else "work"
+    by_metric = {one.metric: one for one in times}
+    wall = by_metric.get("wall_us")
+    if mean := by_metric.get("mean_us"):
+        result.mean_us, result.baseline_mean_us = mean.time_us, mean.baseline_us
     if found.shown:
         result.time_us = median_us(found.shown, "time_us")
-        result.wall_us = times[-1].time_us if times else median_us(found.shown, "wall_us")
+        result.wall_us = wall.time_us if wall else median_us(found.shown, "wall_us")
+        result.first_call_us = record.samples[0].first_call_us
         result.samples_us = [steps_us(sample, "time_us") for sample in found.shown]
     if evidence.speedups:
         result.speedup, result.speedup_interval = estimate_speedup(evidence)
     if times:
-        result.baseline_us, result.baseline_wall_us = times[0].baseline_us, times[-1].baseline_us
+        result.baseline_us, result.baseline_wall_us = (
+            times[0].baseline_us,
+            (wall or times[0]).baseline_us,
+        )
         result.baseline_samples_us = [steps_us(sample, "time_us") for sample in times[0].old]
-        shown = next((one for one in times if one.metric == result.metric), times[0])
+        shown = by_metric.get(result.metric or "", times[0])
         result.change, result.change_interval = shown.change, shown.interval
         result.tolerance = shown.tolerance
 
@@ -124,5 +132,7 @@ def _explain(result: Result, evidence: Evidence, found: Assessment) -> None:
             result.baseline_work = evidence.old_record.work
         old = result.baseline_work or baseline.work
         diagnosis = diagnose(old, work, telling, max(slower, default=0.0))
+        if not result.fails and not (work.series or old.series):
+            notes += describe_additions(old, work)
         result.causes, result.culprits = diagnosis.causes, diagnosis.culprits[:_MOST_CULPRITS]
     result.notes[:0] = notes

@@ -7,6 +7,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from pytest_opprof.judge.evidence import Check, Rules
+from pytest_opprof.judge.varying_work import Means, compare_means, whole_range
 from pytest_opprof.model.metrics import COUNTS, METRICS
 from pytest_opprof.model.units import format_change, format_metric
 from pytest_opprof.model.work import Count, Work
@@ -14,16 +15,32 @@ from pytest_opprof.model.work import Count, Work
 
 def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
     """A check for each count that grew too much."""
-    return [
-        Check("regressed", name, _describe(name, before, now))
-        for name, before, now in _comparable(old, new)
-        if _grew(name, before, now, rules.tolerances.get(name, METRICS[name].tolerance))
-    ]
+    checks = []
+    old, new = _counted_alike(old, new)
+    for name, before, now in _comparable(old, new):
+        tolerance = rules.tolerances.get(name, METRICS[name].tolerance)
+        if _grew(name, whole_range(name, old), whole_range(name, new), tolerance):
+            checks.append(Check("regressed", name, _describe(name, before, now)))
+        elif (means := compare_means(name, old, new)) and _too_much(
+            name, max(means.old, 0), means.new - means.doubt, tolerance
+        ):
+            checks.append(Check("regressed", name, _describe_means(name, means)))
+    return checks
+
+
+def has_shrunk(old: Work, new: Work) -> bool:
+    return any(
+        _grew(name, now, before, METRICS["flops"].tolerance)
+        for name, before, now in _comparable(*_counted_alike(old, new))
+        if name in ("flops", "kernel_count")
+    )
 
 
 def find_mismatch(stored: Work, counted: Work) -> str | None:
     """How the work of what should be the baseline's own code differs from the stored work."""
-    for name, before, now in _comparable(stored, counted):
+    stored, counted = _counted_alike(stored, counted)
+    for name, *_ in _comparable(stored, counted):
+        before, now = whole_range(name, stored), whole_range(name, counted)
         tolerance = METRICS[name].tolerance or 0.0
         differs = _grew(name, before, now, tolerance) or _grew(name, now, before, tolerance)
         if differs and name != "recompiles":  # those depend on how many steps ran
@@ -32,25 +49,33 @@ def find_mismatch(stored: Work, counted: Work) -> str | None:
 
 
 def _grew(name: str, before: Count, now: Count, tolerance: float | None) -> bool:
-    growth = now.low - before.high  # ranges that overlap have not grown
+    return _too_much(name, before.high, now.low, tolerance)  # ranges that overlap have not grown
+
+
+def _too_much(name: str, before: float, now: float, tolerance: float | None) -> bool:
     least = METRICS[name].least_growth
-    return tolerance is not None and growth > max(tolerance * before.high, least)
+    return tolerance is not None and now - before > max(tolerance * before, least)
 
 
 def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:
     """Notes on every count that differs, other than the one that the verdict already gives."""
-    pairs = _comparable(old, new)
+    pairs = _comparable(*_counted_alike(old, new))
     changes = [
         _describe(name, before, now)
         for name, before, now in pairs
         if (before.low, before.high) != (now.low, now.high) and name not in (but, "kernel_count")
     ]
-    if changes and any(name == "flops" and before == now for name, before, now in pairs):
+    if (
+        changes
+        and but != "flops"
+        and any(name == "flops" and before == now for name, before, now in pairs)
+    ):
         changes.append("FLOPs unchanged")
     notes = ["; ".join(changes)] if changes else []
-    if differing := set(old.uncounted) ^ set(new.uncounted):
-        names = ", ".join(sorted(differing))
-        notes.append(f"FLOPs not compared: only one side has the uncounted {names}")
+    if gone := ", ".join(sorted(set(old.uncounted) - set(new.uncounted))):
+        notes.append(f"FLOPs not compared: the uncounted {gone} may have become counted work")
+    elif added := ", ".join(sorted(set(new.uncounted) - set(old.uncounted))):
+        notes.append(f"FLOPs leave out the newly called {added}")
     if lost := [
         METRICS[name].words for name in COUNTS if name in old.counts and name not in new.counts
     ]:
@@ -73,6 +98,23 @@ def show_count(name: str, count: Count) -> str:
     return low if low == high else f"{low} to {high}"
 
 
+def _counted_alike(old: Work, new: Work) -> tuple[Work, Work]:
+    """Other threads' work counts only if both sides know it."""
+    if old.in_threads is not None and new.in_threads is not None:
+        return old, new
+    return _own_thread(old), _own_thread(new)
+
+
+def _own_thread(work: Work) -> Work:
+    if not work.in_threads:
+        return work
+    counts = {
+        name: Count(*(value - work.in_threads.get(name, 0) for value in count))
+        for name, count in work.counts.items()
+    }
+    return replace(work, counts=counts, watched_steps=0)
+
+
 def _comparable(old: Work, new: Work) -> list[tuple[str, Count, Count]]:
     # The number of steps varies, so a recompile counts only at a step that both sides reached.
     early = sum(step <= old.steps for step in new.compiled_at)
@@ -83,7 +125,8 @@ def _comparable(old: Work, new: Work) -> list[tuple[str, Count, Count]]:
         for name in COUNTS
         if name in old.counts
         and name in new.counts
-        and (name != "flops" or old.uncounted == new.uncounted)
+        # Work without a formula that went away may have become work that has one.
+        and (name != "flops" or set(old.uncounted) <= set(new.uncounted))
         # Another test had compiled for the baseline, and may have done its recompiles too.
         and (name != "recompiles" or new.precompiled or not old.precompiled)
     ]
@@ -95,3 +138,10 @@ def _describe(name: str, before: Count, now: Count) -> str:
     if METRICS[name].traded_for_time and exact and before.median and now.median:
         text += f" ({format_change(now.median / before.median - 1)})"
     return text
+
+
+def _describe_means(name: str, means: Means) -> str:
+    old, new = (format_metric(name, round(value, 2)) for value in means[:2])
+    change = f" ({format_change(means.new / means.old - 1)})" if means.old > 0 else ""
+    which = "highest" if name == "peak_bytes" and not means.doubt else "mean"
+    return f"{METRICS[name].words}, the {which} over many steps: {old} -> {new}{change}"

@@ -27,12 +27,15 @@ class Metric:
 _TABLE = (
     Metric("time_us", "time", 9, "budget_us", 0.10),
     Metric("wall_us", "wall time", 10, "budget_wall_us", 0.10),
+    Metric("mean_us", "mean time", 11, None, 0.10),
+    Metric("first_call_us", "first call", 12, "budget_first_call_us"),
     Metric("flops", "FLOPs", 3, "budget_flops", 0.02, 0, True, "flops"),
     Metric("allocated_bytes", "allocated", 6, None, 0.10, _NOISE_BYTES, True, "allocated_bytes"),
     Metric(
         "peak_bytes", "peak memory", 7, "budget_peak_bytes", 0.10, _NOISE_BYTES, True, "peak_bytes"
     ),
     Metric("retained_bytes", "retained per step", 5, None, 0.0, _NOISE_BYTES, True, "kept_bytes"),
+    Metric("host_retained_bytes", "Python heap retained per step", 5, None, 0.10, _NOISE_BYTES),
     Metric("kernel_count", "kernels", 8, "budget_kernels", None, row_field="calls"),
     Metric("syncs", "syncs", 4, "budget_syncs", 0.0, row_field="syncs"),
     Metric("graph_breaks", "graph breaks", 2, "budget_graph_breaks", 0.0),
@@ -40,6 +43,8 @@ _TABLE = (
 )
 METRICS = {metric.name: metric for metric in _TABLE}
 COUNTS = tuple(metric.name for metric in _TABLE if not metric.is_time)
+# One reading of a first call cannot be compared closely.
+COMPARED = tuple(name for name in METRICS if name != "first_call_us")
 BUDGETS = {metric.budget: metric for metric in _TABLE if metric.budget}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -11,6 +11,12 @@ from msgspec import Meta, Struct
 Positive = Annotated[float, Meta(gt=0)]
 #: The name of the fixed task that shows the core's speed. Format 1 also holds other probes.
 PROBE = "python"
+#: A mean is taken over this many steps, which holds whole periods of 2, 4, 5, 8, 10 and 20.
+BLOCK_STEPS = 40
+#: A mean this far above the median is gated too. Interrupts seldom lift every block so much.
+UNEVEN = 1.25
+_BLOCKS = 5  # their median survives two that were interrupted
+_BLOCKS_LIMIT_S = 3
 
 
 class Timing(Struct, omit_defaults=True):
@@ -22,6 +28,8 @@ class Timing(Struct, omit_defaults=True):
     probes_us: dict[str, list[Positive]] = {}  # fixed tasks, timed before each round
     batch: int = 1
     device_us: list[Positive] = []  # device busy time of each profiled step
+    means_us: list[Positive] = []  # of each whole block of steps, less any wait for a core
+    first_call_us: Positive | None = None
     # Only format 1 recorded these two. No rule reads them, and an update carries them along.
     memory_bytes_per_us: Positive | None = None
     disturbed: Timing | None = None
@@ -40,7 +48,9 @@ class Pair(Struct):
 
 
 def steps_us(sample: Timing, metric: str) -> list[float]:
-    """Real step times for "time_us" or "wall_us", less any wait for a core."""
+    """Real step times for "time_us", "wall_us" or "mean_us", less any wait for a core."""
+    if metric == "mean_us" and sample.means_us:
+        return sample.means_us
     if metric == "time_us" and sample.device_us:
         return sample.device_us
     pairs = zip(sample.wall_us, sample.delay_us, strict=True)
@@ -50,3 +60,18 @@ def steps_us(sample: Timing, metric: str) -> list[float]:
 def median_us(samples: Sequence[Timing], metric: str) -> float:
     """The median over processes of each one's median step."""
     return median(median(steps_us(sample, metric)) for sample in samples)
+
+
+def looks_uneven(times_us: Sequence[float]) -> bool:
+    """A single interrupt can be the cause."""
+    return bool(times_us) and fmean(times_us) > UNEVEN * median(times_us)
+
+
+def is_uneven(samples: Sequence[Timing]) -> bool:
+    """Whether slow steps recur, so that the median leaves much of the time out."""
+    return median_us(samples, "mean_us") > UNEVEN * median_us(samples, "wall_us")
+
+
+def shows_the_mean(steps: int, spent_s: float) -> bool:
+    """Whether an uneven step has been timed for long enough."""
+    return steps >= BLOCK_STEPS * (1 if spent_s > _BLOCKS_LIMIT_S else _BLOCKS)

@@ -37,6 +37,13 @@ class Row(Struct, omit_defaults=True):
     code: str = ""  # the text of that line
 
 
+class Series(Struct):
+    """The counts of consecutive steps, where steps differ."""
+
+    first_step: int
+    counts: dict[str, list[int]]  # memory that a step gives back is negative
+
+
 class Work(Struct, omit_defaults=True):
     counts: dict[str, Count]  # by metric; one that could not be counted is absent
     ops: list[Row] = []  # the operators that the user's code called, not their inner ones
@@ -50,6 +57,12 @@ class Work(Struct, omit_defaults=True):
     steps: int = 0  # how many ran in all
     compiled_at: list[int] = []  # the steps by which torch.compile had compiled again
     precompiled: bool = False  # it ran code that was compiled before its first step
+    watched_steps: int = 0  # how many later steps were profiled, to see whether steps differ
+    series: Series | None = None
+    in_threads: dict[str, int] | None = None  # other threads' part of the counts; None is unknown
+    unseen: str = ""  # who else worked during the steps, uncounted, such as "other processes"
+    unawaited: bool = False  # other threads went on working after a step had ended
+    host_leaks: list[Row] = []  # the lines behind host_retained_bytes
 
     def median(self, count: str) -> int | None:
         found = self.counts.get(count)

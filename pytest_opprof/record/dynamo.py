@@ -29,6 +29,12 @@ def _utils() -> Any:
     return sys.modules.get("torch._dynamo.utils")
 
 
+def compiler_in_use() -> bool:
+    """Whether anything in this process has been given to torch.compile."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return frames_compiled() > 0 or any(backends.values())
+
+
 def frames_compiled() -> int:
     """How many times Dynamo has set out to compile a frame in this process."""
     utils = _utils()

@@ -8,7 +8,9 @@ from typing import Any
 
 from pytest_opprof.model.timing import Timing
 from pytest_opprof.trace.model import Trace
-from pytest_opprof.trace.sites import Marked, PythonTime
+from pytest_opprof.trace.sites import Marked, Place, PythonTime
+
+OTHER_THREADS = "other threads"
 
 
 class Unmeasurable(Exception):
@@ -29,6 +31,8 @@ class Plan:
     cold_cache: bool = False
     ranges: str | None = None
     explain: bool = True
+    may_watch_operators: bool = True  # the step can bear a dispatch mode
+    count_first_call: bool = True  # under a profiler, which slows it
     lines: Sequence[Callable[..., Any]] = ()
     profiler: Mapping[str, Any] = field(default_factory=dict)
 
@@ -65,7 +69,18 @@ class Recording:
     threads: int = 1
     cycles: list[Trace] = field(default_factory=list)  # one trace per profiler cycle
     warm_cycles: list[Trace] = field(default_factory=list)  # taken later, for device time alone
-    leak_check: Trace | None = None  # a longer cycle, taken if memory grew in those
+    first_call: Trace | None = None  # or its beginning
+    first_call_us: float | None = None
+    later: Trace | None = None  # a longer cycle, kept if steps differ or memory grows
+    later_from_step: int = 0
+    watched_steps: int = 0
+    may_be_uneven: bool = False  # some of the watched steps were slow
+    host_retained_bytes: int | None = None
+    host_leaks: list[tuple[Place, int]] = field(default_factory=list)  # with bytes per step
+    all_threads: Trace | None = None  # each step in it lasts until other threads are idle
+    threads_known: bool = False  # no other thread worked, or `all_threads` holds what they did
+    unseen: str = ""
+    unawaited: bool = False
     timing: Timing | None = None
     reference: Timing | None = None  # the other side of a speedup
     steps: int = 0

@@ -5,12 +5,33 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "third_party_backend", "visible_custom_ops"]
+
+class OperatorWatch(TorchDispatchMode):
+    """Calls `before_operator` ahead of every operator. Nothing may compile under it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping would import the compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "namespace", "") != "profiler":
+            # On a device, backward runs on a thread that has no Python caller.
+            self.before_operator(sys._getframe().f_back)
+        return func(*args, **kwargs or {})
+
+    def before_operator(self, caller: FrameType | None) -> None:
+        raise NotImplementedError
 
 
 def third_party_backend() -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
+from statistics import median
 from typing import Protocol
 
 import torch
@@ -13,25 +14,25 @@ from pytest_opprof.record import dynamo, explain
 from pytest_opprof.record.devices import find_device
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.explain.code import UserCode
-from pytest_opprof.record.plan import Plan, Recording, Unmeasurable
+from pytest_opprof.record.first_steps import FirstSteps
+from pytest_opprof.record.later_steps import LaterSteps
+from pytest_opprof.record.plan import OTHER_THREADS, Plan, Recording, Unmeasurable
 from pytest_opprof.record.profiler.guard import ProfilerGuard
-from pytest_opprof.record.profiler.leaks import leak_check_plan
 from pytest_opprof.record.profiler.ranges import emit_ranges
-from pytest_opprof.record.profiler.scheduled import OTHER_PROFILER, Profiler
+from pytest_opprof.record.profiler.scheduled import OTHER_PROFILER
+from pytest_opprof.record.profiler.size import fit_to_size
+from pytest_opprof.record.profiling import Profiles
 from pytest_opprof.record.steady import manual_gc, steady_allocator, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
+from pytest_opprof.record.threads import OtherThreads, count_other_threads
 from pytest_opprof.record.timing.clock import Clock
 from pytest_opprof.record.timing.pacing import MIN_ROUNDS, Pace, Pacer, drift
 from pytest_opprof.record.timing.throttling import ClockWatch
 from pytest_opprof.record.timing.timer import Timer, to_timing
 from pytest_opprof.record.timing.tracers import TIMING_BEGINS, find_tracer
-from pytest_opprof.trace.launches import count_lost_in_steps
-from pytest_opprof.trace.model import Trace
 
 __tracebackhide__ = True
 
-_MOST_FIRST_STEPS = 4
-_RETRIES = 2
 _FEWEST_TIMED_BEFORE_EXPLAINING = 10
 
 
@@ -60,24 +61,33 @@ class Recorder:
         host: Host,
         *,
         profile: bool = True,
+        thorough: bool = True,
         pace: Pace | None = Pacer.run,
         reference: Stepper | None = None,
     ) -> None:
-        """Without `pace` nothing is timed. Without `profile`, only kernels are profiled."""
+        """Without `pace` nothing is timed. Without `profile`, only kernels are profiled.
+
+        Unless `thorough`, only the schedule's steps are counted, and on this thread alone.
+        """
         self.recording = empty_recording()
         self.plan = plan
         self._stepper = stepper
         self._steppers = [stepper] if reference is None else [stepper, reference]
         self._host = host
         self._profile = profile
-        self._explains = profile and plan.explain
+        self._thorough = thorough
         self._pace = pace
         self._device = Device()
-        self._profiler: Profiler | None = None
-        self._pacer: Pacer | None = None
+        self._first_steps = FirstSteps(plan, self.recording, host.guard)
+        self._profiles = Profiles(stepper, self._device, host.guard, self._between_steps)
+        self._pacers: list[Pacer] = []
         self._collect: Callable[[], object] = lambda: None
         self._recompiles = dynamo.RecompileWatch(self.recording)
         self._clock_watch = ClockWatch()
+
+    @property
+    def _explains(self) -> bool:
+        return self._profile and self.plan.explain
 
     def run(self) -> Steps[None]:
         """May be closed at any step; `recording` then holds what was finished."""
@@ -107,133 +117,125 @@ class Recorder:
             recording.unmeasured_reason = recording.unmeasured_reason or self._conclude()
         if self._explains and not recording.unmeasured_reason:
             self._host.say("finding lines and modules")
-            self._pacer = None
             self._stepper.limit = self.plan.max_steps or math.inf
             yield from explain.explain(
                 self.plan, self._stepper, recording, self._host.guard, self._host.code
             )
 
     def region(self, name: str) -> AbstractContextManager[object]:
-        return self._profiler.region(name) if self._profiler else nullcontext()
+        profiler = self._profiles.running
+        return profiler.region(name) if profiler else nullcontext()
 
     def unprofiled(self) -> AbstractContextManager[object]:
-        return self._profiler.unprofiled() if self._profiler else nullcontext()
+        profiler = self._profiles.running
+        return profiler.unprofiled() if profiler else nullcontext()
 
     def paused(self) -> AbstractContextManager[object]:
-        if self._profiler:
-            return self._profiler.paused()
-        timers = self._pacer.timers if self._pacer else ()
-        return next((timer.paused() for timer in timers if timer.running), nullcontext())
+        if profiler := self._profiles.running:
+            return profiler.paused()
+        timers = (timer for pacer in self._pacers for timer in pacer.timers)
+        outside = nullcontext() if self._stepper.done else self._first_steps.paused()
+        return next((timer.paused() for timer in timers if timer.running), outside)
 
     def _record(self) -> Steps[None]:
         self._use(find_device(self.plan.device))
         if self._pace and (tracer := find_tracer()):
             raise Unmeasurable(f"{tracer} is slowing Python down; run without it")
-        yield from self._first_steps()
+        self._host.say("first steps")
+        reserved = self.plan.scheduled_steps + (MIN_ROUNDS if self._pace else 0)
+        threads = OtherThreads()
+        with threads.noting_new_ones():
+            yield from self._first_steps.run(self._steppers, reserved)
+        self.plan, notes = fit_to_size(self.plan, self._first_steps.operators)
+        self.recording.notes += notes
         if self.plan.device is None:  # the first step may have been the first to use it
             self._use(find_device(None))
         if self.plan.ranges:
             yield from emit_ranges(self.plan, self._stepper, self._device, self._host.guard)
-        # Before any warm-up, whose length varies, so that every process counts the same steps.
-        if self._profile or self._device.has_kernels:
-            with manual_gc() as self._collect:
+        with closing(Clock()) as clock, manual_gc() as self._collect:
+            # Before any warm-up, whose length varies, so that every process counts the same steps.
+            if self._profile or self._device.has_kernels:
                 yield from self._profiled_pass()
-        if self._pace:
-            with closing(Clock()) as clock, manual_gc() as self._collect:
+            if self._profile:
+                yield from self._look_further(threads, clock)
+            if self._pace:
                 yield from self._timed_pass(self._pace, clock)
                 if self._device.has_kernels and self.plan.max_steps is None:
                     yield from self._warm_profile()
 
     def _use(self, device: Device) -> None:
-        self._device = device
+        self._device = self._profiles.device = device
         recording = self.recording
         recording.device, recording.device_model = device.type, device.model
         recording.has_kernels, recording.lock_name = device.has_kernels, device.lock_name
-        self._host.lock(device.lock_name)
-
-    def _first_steps(self) -> Steps[None]:
-        """Lets lazy set-up and compilation finish before a profiler is prepared."""
-        self._host.say("first steps")
-        reserved = self.plan.scheduled_steps + (MIN_ROUNDS if self._pace else 0)
-        frames = frames_at_start = dynamo.frames_compiled()
-        for number in range(_MOST_FIRST_STEPS):
-            if self._stepper.left <= reserved:
-                break
-            for stepper in self._steppers:
-                yield from stepper.step()
-            frames, frames_before = dynamo.frames_compiled(), frames
-            if number and frames == frames_before:
-                break
-        self.recording.precompiled = frames == frames_at_start
-        self.recording.notes += dynamo.abandoned_frames(frames - frames_at_start)
+        if self._pace or device.type != "cpu":  # nothing disturbs a count, but memory is scarce
+            self._host.lock(device.lock_name)
 
     def _profiled_pass(self) -> Steps[None]:
         self._host.say("profiling")
-        recording = self.recording
-        profiler = Profiler(self.plan, self._device, self._host.guard)
-        cycles = yield from self._run_profiler(profiler)
+        recording, profiles = self.recording, self._profiles
+        cycles = yield from profiles.take(self.plan)
         if self.plan.device is None and not any(map(self._device.was_used, cycles)):
             self._use(Device())
         if self._device.has_kernels:
-            cycles = yield from self._retry_while_incomplete(cycles)
-        recording.cycles = [self._label(trace) for trace in cycles]
+            cycles = yield from profiles.retake_while_incomplete(self.plan, cycles)
+        self._recompiles.check(self._stepper.done)
+        recording.cycles = [profiles.label(trace) for trace in cycles]
         # A device that reports no blocks has not thereby allocated none.
         recording.has_memory = bool(self.plan.profiler.get("profile_memory", True)) and (
             self._device.type in ("cpu", "cuda")
             or any(one.on_device for trace in cycles for one in trace.allocations)
         )
-        if not self._profile:
-            return
         recording.precompiled &= dynamo.ran_compiled(cycles[-1])
         if not recording.compiled_at and dynamo.ran_eagerly_past_limit(cycles[-1]):
             raise Unmeasurable(
                 "a compiled function has reached torch.compile's recompile limit and runs "
                 "eagerly; call torch.compiler.reset() at the start of the test"
             )
+
+    def _look_further(self, threads: OtherThreads, clock: Clock) -> Steps[None]:
+        recording, stepper, profiles = self.recording, self._stepper, self._profiles
+        scheduled = profiles.last
+        step_us = median(scheduled.steps_us)
+        later = LaterSteps(
+            self.plan, recording, stepper, self._host.code, profiles, self._collect, step_us
+        )
+        if not self._thorough:
+            yield from later.check_for_leak()
+            return
         threaded = recording.threads > 1 or self._device.has_kernels
-        recording.notes += profiler.uncounted.notes(torch_has_threads=threaded)
-        plan = leak_check_plan(cycles[-1])
-        if plan and self._stepper.left >= plan.scheduled_steps + MIN_ROUNDS:
-            profiler = Profiler(plan, self._device, self._host.guard)
-            for trace in (yield from self._run_profiler(profiler)):
-                recording.leak_check = self._label(trace)
+        if scheduled.uncounted.threads_were_busy and not threaded:
+            recording.unseen = OTHER_THREADS
+        recording.threads_known = not threads.may_have_worked
+        if self._pace and stepper.may_stop_early and later.affordable_steps():
+            yield from self._timed_pass(Pacer.run_briefly, clock)  # in case no more steps come
+        self._host.say("watching later steps")
+        try:
+            if not recording.threads_known:
+                yield from count_other_threads(
+                    recording, stepper, profiles, torch_has_threads=threaded
+                )
+            yield from later.watch()
+            self._recompiles.check(stepper.done)
+        except (OutOfSteps, Unmeasurable):
+            raise
+        except Exception as error:
+            if self._pace:
+                raise
+            # A step that is only counted need not bear as many repeats as one that is timed.
+            recording.notes.append(f"step {stepper.done + 1} raised {type(error).__name__}")
+        finally:
+            for note in scheduled.uncounted.notes_on_processes():
+                recording.unseen = "other processes"
+                recording.notes.append(note)
 
     def _warm_profile(self) -> Steps[None]:
         """Device time comes from a profile, and only now is the device warm."""
         self._host.say("profiling the warm device")
         self._stepper.rewind()
-        profiler = Profiler(self.plan.without_handlers(), self._device, self._host.guard)
-        cycles = yield from self._retry_while_incomplete((yield from self._run_profiler(profiler)))
-        self.recording.warm_cycles = [self._label(trace) for trace in cycles]
-
-    def _retry_while_incomplete(self, cycles: list[Trace]) -> Steps[list[Trace]]:
-        """The first kernels of a profile are sometimes lost. Keeps the best attempt."""
         plan = self.plan.without_handlers()
-        lost = sum(map(count_lost_in_steps, cycles))
-        for _ in range(_RETRIES):
-            if not lost or self._stepper.left < plan.scheduled_steps + MIN_ROUNDS:
-                break
-            again = yield from self._run_profiler(Profiler(plan, self._device, self._host.guard))
-            if (now_lost := sum(map(count_lost_in_steps, again))) < lost:
-                cycles, lost = again, now_lost
-        return cycles
-
-    def _run_profiler(self, profiler: Profiler) -> Steps[list[Trace]]:
-        def between_steps() -> None:
-            self._between_steps()
-            if self.plan.cold_cache:
-                self._device.flush_cache()
-
-        self._profiler = profiler
-        try:
-            return (yield from profiler.run(self._stepper, between_steps))
-        finally:
-            self._profiler = None
-            self._recompiles.check(self._stepper.done)
-
-    def _label(self, trace: Trace) -> Trace:
-        trace.device, trace.device_model = self._device.type, self._device.model
-        return trace
+        cycles = yield from self._profiles.take(plan)
+        self.recording.warm_cycles = yield from self._profiles.retake_while_incomplete(plan, cycles)
 
     def _timed_pass(self, pace: Pace, clock: Clock) -> Steps[None]:
         self._host.say("timing")
@@ -251,8 +253,9 @@ class Recorder:
             Timer(stepper, self._device, clock, cold_cache=cold, between_rounds=self._between_steps)
             for stepper in self._steppers
         ]
-        self._pacer = Pacer(timers)
-        return self._pacer
+        self._pacers.append(pacer := Pacer(timers))
+        pacer.may_be_uneven = self.recording.may_be_uneven
+        return pacer
 
     def _between_steps(self) -> None:
         self._clock_watch.read(self._device)
@@ -262,7 +265,8 @@ class Recorder:
     def _conclude(self) -> str | None:
         """Keeps the timed rounds. Says so if there were too few steps."""
         recording = self.recording
-        kept = self._pacer.kept() if self._pacer else [[]]
+        complete = [one for one in self._pacers if len(one.kept()[0]) >= MIN_ROUNDS]
+        kept = complete[-1].kept() if complete else [[]]
         lacks_profile = (self._profile or self._device.has_kernels) and not recording.cycles
         if lacks_profile or (self._pace and len(kept[0]) < MIN_ROUNDS):
             needed = self.plan.scheduled_steps + (MIN_ROUNDS if self._pace else 0)
@@ -271,10 +275,11 @@ class Recorder:
             else:
                 advice = "pass items that can be iterated again, such as a list, and do not break"
             return f"too few steps: {recording.steps} finished; {advice}"
-        if self._pacer:
+        if complete:
             recording.notes += self._clock_watch.notes()
-            recording.warm_steps = self._pacer.steps_until_steady()
+            recording.warm_steps = complete[-1].steps_until_steady()
             recording.timing = to_timing(kept[0])
+            recording.timing.first_call_us = recording.first_call_us
             recording.reference = to_timing(kept[1]) if kept[1:] else None
             if change := drift(kept[0]):
                 recording.notes.append(

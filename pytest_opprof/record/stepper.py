@@ -30,6 +30,8 @@ class LazyResult(TypeError):
 class Stepper:
     #: Nothing has to happen between steps, so several can share one pair of clock readings.
     back_to_back = False
+    #: The user's code may end the steps at any time.
+    may_stop_early = False
     #: How many different items there are, if that is known.
     size: int | None = None
 
@@ -88,6 +90,8 @@ class CallStepper(Stepper):
 
 
 class LoopStepper(Stepper):
+    may_stop_early = True
+
     def __init__(self, items: Iterable[Any], setup: Callable[[], object] | None = None) -> None:
         super().__init__()
         self._items = items

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
+from pytest_opprof.report.files import write_whole
 from pytest_opprof.report.stacks import to_folded
 from pytest_opprof.trace.chrome import to_chrome
 from pytest_opprof.trace.model import Kind, Trace
@@ -20,10 +21,10 @@ def export_trace(folder: Path, name: str, trace: Trace) -> None:
     own.mkdir(parents=True, exist_ok=True)
     earlier = [path for path in own.glob("*.pt.trace.json") if path.name.startswith(f"{name}.")]
     written = own / f"{name}.{time.time_ns()}.pt.trace.json"
-    written.write_bytes(to_chrome(trace))
+    write_whole(written, [to_chrome(trace)])
     stacks = own / f"{name}.folded"
     if any(event.kind is Kind.PYTHON for event in trace.events):
-        stacks.write_text(to_folded(trace), encoding="utf-8")
+        write_whole(stacks, [to_folded(trace).encode()])
     else:
         stacks.unlink(missing_ok=True)
     for path in earlier:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
-import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -19,6 +17,7 @@ from pytest_opprof.model import units
 from pytest_opprof.model.metrics import COUNTS
 from pytest_opprof.report import plots
 from pytest_opprof.report.anchor import anchor
+from pytest_opprof.report.files import write_whole
 from pytest_opprof.report.privacy import HomeHider
 from pytest_opprof.report.terminal import describe_reference, nothing_compared, warnings
 from pytest_opprof.report.timeline import TimelinePacker
@@ -35,6 +34,7 @@ def write_report(
     facts: Mapping[str, str],
     *,
     gated: bool = True,
+    incomplete: str | None = None,
 ) -> None:
     """`traces` is asked once per result. Unless `gated`, no verdict was sought."""
     ordered = sorted(results, key=_worst_first)
@@ -47,12 +47,13 @@ def write_report(
         verdicts={verdict: verdicts[verdict] for verdict in WORST_FIRST if verdicts[verdict]},
         facts=facts,
         gated=gated,
+        incomplete=incomplete,
         nothing_compared=nothing_compared(results),
         warnings=warnings(results),
         change_axis=plots.change_axis(ordered),
         timelines=lambda result: [packer.pack(label, trace) for label, trace in traces(result)],
     )
-    _write_atomically(path, page)
+    write_whole(path, (part.encode(errors="backslashreplace") for part in page))
 
 
 def _worst_first(result: Result) -> tuple[int, bool, float, str]:
@@ -110,20 +111,3 @@ def _or_dash(format_value: Callable[[float], str]) -> Callable[[float | None], s
 def _format_figure(name: str, value: float) -> str:
     # Calls per step are an average, and may have endless decimals.
     return units.format_metric(name, round(value, 3))
-
-
-def _write_atomically(path: Path, page: Iterable[str]) -> None:
-    if path.exists() and not path.is_file():  # such as /dev/null, which a rename would replace
-        with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(page)
-        return
-    path = Path(os.path.realpath(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Not tempfile, whose files only their owner may read.
-    draft = path.with_name(f".opprof-{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("x", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(page)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -14,9 +14,13 @@ from pytest_opprof.model.metrics import COUNTS
 FORMAT = 1
 
 
-def to_json(results: Sequence[Result]) -> bytes:
+def to_json(results: Sequence[Result], incomplete: str | None = None) -> bytes:
     ordered = sorted(results, key=lambda result: (result.test, result.name or ""))
-    document = {"format": FORMAT, "results": [_entry(result) for result in ordered]}
+    document = {
+        "format": FORMAT,
+        "complete": incomplete is None,
+        "results": list(map(_entry, ordered)),
+    }
     # msgspec writes null for NaN and infinity.
     return msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
 
@@ -38,7 +42,7 @@ def _entry(result: Result) -> dict[str, Any]:
         "metric": result.metric,
         "reason": result.reason,
         "causes": result.causes,
-        "notes": result.notes,
+        "notes": [*result.notes, *filter(None, [result.renamed])],
         "fails": result.fails,
         "stored": result.stored,
         "compared_with": result.compared_with,
@@ -51,6 +55,9 @@ def _entry(result: Result) -> dict[str, Any]:
         "change_interval": result.change_interval,
         "wall_us": result.wall_us,
         "baseline_wall_us": result.baseline_wall_us,
+        "mean_us": result.mean_us,
+        "baseline_mean_us": result.baseline_mean_us,
+        "first_call_us": result.first_call_us,
         "speedup": result.speedup,
         "speedup_interval": result.speedup_interval,
         **{name: work.median(name) if work else None for name in COUNTS},

@@ -15,9 +15,12 @@ _MOST_CHARS = 60_000  # GitHub refuses a comment of more than 65,536
 _HEADER = "| Verdict | Test | Time | Baseline | Change |\n|---|---|--:|--:|--:|\n"
 
 
-def to_markdown(results: Sequence[Result]) -> str:
+def to_markdown(results: Sequence[Result], incomplete: str | None = None) -> str:
     ordered = terminal.worst_first(results)
-    text = f"### opprof: {terminal.counts(ordered) or 'nothing was measured'}\n\n"
+    title = terminal.counts(ordered) or "nothing was measured"
+    text = f"### opprof: {'incomplete; ' * bool(incomplete)}{title}\n\n"
+    if incomplete:
+        text += f"**This run is incomplete:** {incomplete}. These are the results so far.\n\n"
     if ordered and terminal.nothing_compared(ordered):
         text += "**Nothing was compared.**\n\n"
     if compared := terminal.comparisons(ordered):
@@ -29,6 +32,8 @@ def to_markdown(results: Sequence[Result]) -> str:
     explained = [one for one in notable if one.fails or not (one.stored or one.verdict == "new")]
     text += _table(notable, _MOST_CHARS // 3)
     text += _within([_details(one) for one in explained], _MOST_CHARS // 3, "explanations")
+    remarks = [f"- {_code(one.label)}: {_code(note)}\n" for one in rest for note in one.notes]
+    text += _within(remarks, _MOST_CHARS // 40, "notes") + "\n" * bool(remarks)
     if rest:
         table = _table(rest, _MOST_CHARS // 4)
         text += f"<details><summary>{len(rest)} unchanged</summary>\n\n{table}</details>\n"

@@ -32,7 +32,12 @@ def headline(result: Result) -> str:
 def explanation(result: Result) -> list[str]:
     """The headline, then the cause from the general to the particular, then any notes."""
     lines = [*result.causes, *map(describe_culprit, result.culprits[:_SHOWN_CULPRITS])]
-    if not lines and result.verdict == "over_budget" and result.work:
+    if (
+        not lines
+        and result.verdict == "over_budget"
+        and result.work
+        and result.metric != "first_call_us"
+    ):
         lines += _largest(result.work, result.metric)
     return [printable(line) for line in (headline(result), *lines, *result.notes)]
 

@@ -45,6 +45,9 @@ def table(results: Sequence[Result], *, verbose: bool) -> Iterator[Line]:
     """Unless `verbose`, rows that need no attention are cut short."""
     ordered = worst_first(results)
     quiet = [r for r in ordered if not r.fails and (r.stored or r.verdict in ("unchanged", "new"))]
+    # Of results with the same notes, the first is shown however many there are.
+    noted = {id(one) for one in {tuple(r.notes): r for r in reversed(quiet) if r.notes}.values()}
+    quiet = [result for result in quiet if id(result) not in noted or result.stored]
     hidden = set() if verbose else {id(result) for result in quiet[_MOST_QUIET_ROWS:]}
     shown = [result for result in ordered if id(result) not in hidden]
     timed = any(result.time_us is not None for result in results)
@@ -93,12 +96,12 @@ def describe_reference(result: Result) -> str | None:
 
 
 def warnings(results: Sequence[Result]) -> list[str]:
-    """Each reason for which a baseline's code did not run, once."""
+    """Each reason for which a baseline's code did not run, once, and each renamed test."""
     reasons = Counter(one.no_source for one in results if one.no_source and not one.stored)
     return [
         f"the baseline's code did not run for {plural(count, 'measurement')}: {printable(reason)}"
         for reason, count in reasons.most_common()
-    ]
+    ] + [printable(f"{one.test} {one.renamed}") for one in results if one.renamed]
 
 
 def _remarks(result: Result) -> list[str]:
@@ -121,8 +124,8 @@ def _colour(result: Result) -> str | None:
 
 def describe_times(result: Result) -> list[str]:
     """The two times that the change is about."""
-    wall = "wall " if result.is_about_wall_time else ""
-    return ["" if us is None else wall + format_us(us) for us in result.compared_us]
+    word = result.compared_time
+    return ["" if us is None else f"{word} {format_us(us)}".strip() for us in result.compared_us]
 
 
 def describe_change(result: Result) -> str | None:

@@ -22,8 +22,7 @@ def register_plugins(config: pytest.Config, settings: Settings) -> None:
         _refuse_several_ranks()
     register = config.pluginmanager.register
     collection = CollectedTests()
-    if settings.prune:
-        register(collection, "opprof-collection")
+    register(collection, "opprof-collection")
     if (workerinput := getattr(config, "workerinput", None)) is not None:
         if settings.enabled:
             register(WorkerPlugin(config, settings, BaselineClient(workerinput)), "opprof-worker")
@@ -36,7 +35,7 @@ def register_plugins(config: pytest.Config, settings: Settings) -> None:
         if settings.paired:
             check_other_side(config, settings)
         finder = CodeFinder(config, settings)
-        controller = Controller(config, settings, store, finder)
+        controller = Controller(config, settings, store, finder, collection)
         used_machines, used_devices = controller.machines, controller.devices
         register(controller, "opprof-controller")
         server = BaselineServer(store, finder)

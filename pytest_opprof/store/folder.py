@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,10 +50,12 @@ class Store:
         finally:
             draft.unlink(missing_ok=True)
 
-    def tests(self) -> Iterator[tuple[str, str]]:
+    def tests(self, but: Iterable[str] = ()) -> Iterator[tuple[str, str]]:
         """The machine and test of every readable baseline."""
+        known = set(map(baseline_path, but))
         for machine in self._machines():
-            for path in sorted((self._root / machine).rglob("*.json")):
+            unwanted = {self._root / machine / path for path in known}
+            for path in sorted(set((self._root / machine).rglob("*.json")) - unwanted):
                 with suppress(OSError, CorruptBaseline, NewerBaseline):
                     test = decode(path.read_bytes()).test
                     if path == self.path(machine, test):

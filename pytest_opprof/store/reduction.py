@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from statistics import median
 
 from msgspec.structs import replace
 
@@ -26,6 +27,8 @@ def as_work_only(record: Record) -> Record:
 
 def _deciles(sample: Timing) -> Timing:
     """Rounds from the fastest to the slowest. One that falls between two is their weighted mean."""
+    if sample.means_us:
+        sample = replace(sample, means_us=[round(median(sample.means_us), 3)])
     if len(sample.wall_us) <= _STORED_ROUNDS:
         return sample
     times_us = steps_us(sample, "wall_us")

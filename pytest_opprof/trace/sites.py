@@ -19,7 +19,7 @@ class Site(NamedTuple):
 
 
 class Marked(NamedTuple):
-    """One step, whose operators each hold a mark with an index into `sites`."""
+    """Steps whose operators each hold a mark with an index into `sites`."""
 
     trace: Trace
     sites: list[Site]

@@ -107,7 +107,7 @@ def test_a_step_that_leaves_the_gpu_alone_is_a_cpu_step(gpu):
 
 
 @pytest.mark.parametrize(
-    ("bad_profiles", "verdict", "profiles"), [(1, "new", 3), (9, "unmeasured", 6)]
+    ("bad_profiles", "verdict", "profiles"), [(1, "new", 4), (9, "unmeasured", 7)]
 )
 def test_a_profile_that_lost_kernels_is_retried(gpu, bad_profiles, verdict, profiles):
     """Field case."""
@@ -175,7 +175,7 @@ def test_torch_npu_gets_its_options_and_leaves_nothing_behind(gpu):
             handled = []
             options = {"experimental_config": "level 1", "on_trace_ready": handled.append}
             opprof.measure(lambda: kernel(300), profiler=options)
-            assert fake_npu.seen_options == ["level 1"] * 2
+            assert fake_npu.seen_options == ["level 1", None, "level 1"]
             assert [type(one) for one in handled] == [fake_npu.profile]
     """)
     before = multiprocessing.get_start_method(allow_none=True)

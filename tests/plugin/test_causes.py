@@ -180,7 +180,7 @@ def test_the_first_lines_name_the_cause(project, source, plant, words):
 def test_good_changes_pass(project, source, before, after, verdict):
     project.write(source)
     project.update(PLANT=before)
-    run = project.check(PLANT=after)
+    run = project.check(PLANT=after, runs=None)
     assert (run.ret, run.only["verdict"]) == (0, verdict)
 
 

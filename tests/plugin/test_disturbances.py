@@ -56,7 +56,7 @@ def test_a_debugger_gives_unmeasured(project, start, stop, name):
                 {stop}
     """)
     run = project.update()
-    assert (run.ret, run.only["verdict"], project.baselines()) == (0, "unmeasured", {})
+    assert (run.ret, run.only["verdict"], project.baselines()) == (1, "unmeasured", {})
     assert name in run.only["reason"]
 
 

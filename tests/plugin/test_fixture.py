@@ -159,7 +159,7 @@ def test_marker_only_tests_repeat_the_body_with_fixtures_set_up_once(project):
     """)
     run = project.update()
     run.outcome.assert_outcomes(passed=4, failed=1)
-    assert [r["time_us"] for r in run.results] == pytest.approx([300, 300], rel=0.01)
+    assert [r["time_us"] for r in run.results] == [None, *[pytest.approx(300, rel=0.01)] * 2]
     assert len(project.baselines()) == 2
 
 

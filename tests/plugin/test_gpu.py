@@ -5,6 +5,7 @@ import torch
 
 pytestmark = [
     pytest.mark.gpu,
+    pytest.mark.real_start,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA or ROCm device"),
 ]
 

@@ -111,10 +111,13 @@ def test_work_that_grows_fails_at_equal_time(project, change, metric, op):
     assert op is None or op in [culprit["op"] for culprit in run.only["culprits"]]
 
 
-def test_memory_may_be_traded_for_time(project):
+def test_memory_may_be_traded_for_a_confirmed_gain(project):
     project.write(WORK.format(change="y.clone()"))
     project.update()
-    run = project.check(CHANGED=1, SLOW=0.5)
+    assert (
+        project.check(CHANGED=1, SLOW=0.5).only["verdict"] == "regressed"
+    )  # one process is no proof
+    run = project.check(CHANGED=1, SLOW=0.5, runs=None)
     assert (run.ret, run.only["verdict"]) == (0, "improved")
     assert "allocated 262 kB -> 524 kB" in run.text
 

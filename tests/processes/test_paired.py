@@ -82,6 +82,7 @@ sys.meta_path.append(Finder())
 
 
 @pytest.mark.parametrize("install", ["path", "hook", "copy", "import"])
+@pytest.mark.real_start
 def test_an_installed_project_does_not_leak_into_the_other_side(
     repository, monkeypatch, tmp_path, install
 ):

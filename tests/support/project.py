@@ -35,12 +35,11 @@ def assert_figures_agree(result):
     """Held for every result of every test."""
     if result["change"] is None:
         return
-    by_wall = result["metric"] == "wall_us"
-    now_us = result["wall_us" if by_wall else "time_us"]
-    was_us = result["baseline_wall_us" if by_wall else "baseline_us"]
+    metric = result["metric"] if result["metric"] in ("wall_us", "mean_us") else ""
+    now_us, was_us = result[metric or "time_us"], result[f"baseline_{metric or 'us'}"]
     assert now_us / was_us - 1 == pytest.approx(result["change"], abs=1e-6)
     assert result["change_interval"][0] <= result["change"] <= result["change_interval"][1]
-    if result["metric"] in ("time_us", "wall_us"):
+    if result["metric"] in ("time_us", "wall_us", "mean_us"):
         assert f"{format_us(now_us)}, " in result["reason"]
 
 

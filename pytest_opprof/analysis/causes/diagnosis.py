@@ -17,6 +17,7 @@ from pytest_opprof.model.work import Row, Work
 _MOST_NAMES = 3
 _LEAST_BYTES = 64 << 10
 _TELLING_SHARE = 0.1
+_ROUNDING_CALLS = 0.025  # rows hold two decimals
 _NEXT_TO_NO_US = 0.01  # 0 would stand for an unknown time
 
 
@@ -43,6 +44,12 @@ def diagnose(old: Work, new: Work, metric: str | None, slower_by_us: float) -> D
     if not causes:
         causes += [*_shapes(culprits), *_replaced(old.ops, new.ops)]
     causes += _memory(pairs, metric)
+    if metric == "host_retained_bytes":
+        leaks = [one for one in pair_rows(old.host_leaks, new.host_leaks) if one.new]
+        culprits[:0] = sorted(leaks, key=lambda one: -one.delta("kept_bytes"))
+        causes[:0] = [
+            f"what this line allocates is kept: {one.row.code}" for one in culprits[: bool(leaks)]
+        ]
     if metric.endswith("_us") and (python := _python(old, new, slower_by_us, pairs)):
         function = f"{python.row.name} at {python.row.source}"
         causes.append(f"the time went outside operators, into Python: {function}")
@@ -51,6 +58,27 @@ def diagnose(old: Work, new: Work, metric: str | None, slower_by_us: float) -> D
         causes += _slowest_line(old, new)
         culprits = [python, *(one for one in culprits if one.work_changed)]
     return Diagnosis(causes, culprits)
+
+
+def describe_additions(old: Work, new: Work) -> list[str]:
+    """One line on the operators that are called more often, for a test that does not fail."""
+    before = {name: total(rows).calls for name, rows in sort_into(old.ops, _name).items()}
+    more = {
+        name
+        for name, rows in sort_into(new.ops, _name).items()
+        if total(rows).calls > before.get(name, 0) + _ROUNDING_CALLS
+    }
+    added = [
+        f"{pair.row.name} (+{pair.delta('calls'):g}{', ' * bool(pair.row.source)}{pair.row.source})"
+        for pair in find_culprits(old.ops, new.ops, slower=False)
+        if pair.row.name in more and pair.delta("calls") > 0
+    ]
+    rest = f" and {len(added) - _MOST_NAMES} more" if len(added) > _MOST_NAMES else ""
+    return [f"operators added: {', '.join(added[:_MOST_NAMES])}{rest}"] if added else []
+
+
+def _name(row: Row) -> str:
+    return row.name
 
 
 def _is_new(reason: str, earlier: list[str]) -> bool:
@@ -89,11 +117,7 @@ def _grad_mode(pairs: list[Culprit]) -> Iterator[str]:
 def _replaced(old: list[Row], new: list[Row]) -> Iterator[str]:
     def only_in(rows: list[Row], others: list[Row]) -> str:
         names = {row.name for row in others}
-        totals = [
-            total(own)
-            for name, own in sort_into(rows, lambda r: r.name).items()
-            if name not in names
-        ]
+        totals = [total(own) for name, own in sort_into(rows, _name).items() if name not in names]
         totals.sort(key=lambda row: (-row.flops, -row.allocated_bytes, -row.time_us))
         more = f" and {len(totals) - _MOST_NAMES} more" if len(totals) > _MOST_NAMES else ""
         return ", ".join(row.name for row in totals[:_MOST_NAMES]) + more

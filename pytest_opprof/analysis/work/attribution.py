@@ -1,4 +1,4 @@
-"""Carries lines and modules over from one marked step to the steps that were measured."""
+"""Carries lines and modules over from marked steps to the steps that were measured."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ def attribute(cycles: Sequence[Trace], marked: Marked) -> None:
         if event.name == labels.STEP and event.kind is Kind.REGION:
             event.kind = Kind.STEP
     details = [{key: text for key, text in site._asdict().items() if text} for site in marked.sites]
-    known = [
-        (call.event, _marked_with(call, details))
+    marked_steps = [
+        [(call.event, _marked_with(call, details)) for call in eager_calls(nest(step.host))]
         for step in split_steps(marked.trace)
-        for call in eager_calls(nest(step.host))
     ]
     for trace in cycles:
         for step in split_steps(trace):
             calls = list(eager_calls(nest(step.host)))
+            known = min(marked_steps, key=lambda one: abs(len(one) - len(calls)), default=[])
             for key in _KEYS:
                 _match([call.event for call in calls], known, key)
             _follow_gradients(calls)

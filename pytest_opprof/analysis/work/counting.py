@@ -31,18 +31,12 @@ class Counted(Struct):
     device_us: list[float]  # each step's device busy time; empty on the CPU
     op_calls: dict[str, float]  # per step, inner operators included
     notes: list[str]
+    series: dict[str, list[int]]  # each step's counts
 
 
-def count_work(
-    cycles: Sequence[Trace], *, has_kernels: bool, has_memory: bool, leak_check: Trace | None = None
-) -> Counted:
-    """`leak_check` is a longer profile, in which buffers that merely fill up have filled."""
+def count_work(cycles: Sequence[Trace], *, has_kernels: bool, has_memory: bool) -> Counted:
     by_cycle = [split_steps(trace) for trace in cycles]
-    counted = count_steps(by_cycle, has_kernels=has_kernels, has_memory=has_memory)
-    if has_memory and leak_check and (late := split_steps(leak_check)[-3:]):
-        retained_bytes = [max(0, step.retained_bytes) for step in late]
-        counted.work.counts["retained_bytes"] = _count(retained_bytes)
-    return counted
+    return count_steps(by_cycle, has_kernels=has_kernels, has_memory=has_memory)
 
 
 def count_steps(by_cycle: list[list[Step]], *, has_kernels: bool, has_memory: bool) -> Counted:
@@ -70,7 +64,7 @@ def count_steps(by_cycle: list[list[Step]], *, has_kernels: bool, has_memory: bo
     if has_memory:
         series |= _memory(by_cycle)
     work = Work(
-        counts={name: _count(values) for name, values in series.items() if values},
+        counts={name: as_count(values) for name, values in series.items() if values},
         ops=per_step([table.ops for table in tables]),
         kernels=per_step([table.kernels for table in tables]),
         regions=per_step([table.regions for table in tables]),
@@ -84,10 +78,11 @@ def count_steps(by_cycle: list[list[Step]], *, has_kernels: bool, has_memory: bo
         [step.busy_ns / 1000 for step in steps] if has_kernels else [],
         {name: count / len(steps) for name, count in calls.items()},
         notes,
+        series,
     )
 
 
-def _count(values: list[int]) -> Count:
+def as_count(values: list[int]) -> Count:
     return Count(min(values), median_low(values), max(values))
 
 

@@ -14,7 +14,7 @@ from pytest_opprof.record.timing.tracers import find_tracer
 
 __tracebackhide__ = True
 
-_MOST_EVENTS_PER_STEP = 200_000
+_MOST_EVENTS_PER_STEP = 100_000  # marking them triples the events, at 3 kB each
 _SLOW_STEP_US = 50_000
 
 
@@ -46,7 +46,10 @@ def _explain(
             f"lines and modules are not named in a step of over {_MOST_EVENTS_PER_STEP:,} events"
         )
     else:
-        recording.sites = yield from find_sites(stepper, guard, code)
+        # Where steps differ, one alone would lack the operators of the others.
+        steps = recording.watched_steps if recording.later else 1
+        steps = int(max(1, min(steps, stepper.left - fewest_steps(plan))))
+        recording.sites = yield from find_sites(stepper, steps, guard, code)
     if recording.timing:
         quick = recording.timing.wall_us[-1] < _SLOW_STEP_US
         steps = 3 if quick and stepper.left > 3 else 1

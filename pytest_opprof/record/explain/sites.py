@@ -6,22 +6,18 @@ the Python stack and leaves a numbered mark inside each operator's range in a pr
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack
 from types import FrameType
-from typing import Any
 
 import torch
 from torch.profiler import record_function
 
 from pytest_opprof.record import dynamo
 from pytest_opprof.record.explain.code import Owner, UserCode
-from pytest_opprof.record.private import TorchDispatchMode, visible_custom_ops
-from pytest_opprof.record.profiler.events import read_profile
+from pytest_opprof.record.private import OperatorWatch
 from pytest_opprof.record.profiler.guard import ProfilerGuard
+from pytest_opprof.record.profiler.host import HostProfile
 from pytest_opprof.record.profiler.quiet import quiet_profiler_logs
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.trace import labels
@@ -32,56 +28,32 @@ __tracebackhide__ = True
 _MODULE_METHODS = ("forward", "_call_impl")
 
 
-def find_sites(stepper: Stepper, guard: ProfilerGuard, code: UserCode) -> Steps[Marked | None]:
+def find_sites(
+    stepper: Stepper, steps: int, guard: ProfilerGuard, code: UserCode
+) -> Steps[Marked | None]:
     marker = _Marker(code)
-    starts = guard.starts
-    stepper.prepare()
-    profile = torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
-    )
-    running = ExitStack()
-
-    def stop() -> None:
-        guard.give_way = None
-        with guard.ours(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            running.close()
-
-    with quiet_profiler_logs(), visible_custom_ops():
-        try:
-            with guard.ours(), warnings.catch_warnings(), dynamo.compiler_left_unimported():
-                warnings.simplefilter("ignore")
-                running.enter_context(profile)
-            guard.give_way = stop
-            running.enter_context(record_function(labels.STEP))
-            with dynamo.eager_for_now(), marker:
+    with quiet_profiler_logs(), HostProfile(guard) as profile:
+        for _ in range(steps):
+            stepper.prepare()
+            with record_function(labels.STEP), dynamo.eager_for_now(), marker:
                 yield from stepper.run()
-        finally:
-            stop()
-    return Marked(read_profile(profile), list(marker.sites)) if guard.starts == starts else None
+    trace = profile.read()
+    return Marked(trace, list(marker.sites)) if trace else None
 
 
-class _Marker(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing compiles under this mode, and skipping would import the compiler
-
+class _Marker(OperatorWatch):
     def __init__(self, code: UserCode) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.sites: dict[Site, int] = {}
         self._code = code
         self._places: dict[tuple[str, int], Place] = {}
         # By id. The module is held too, so that its id stays its own.
         self._paths: dict[int, tuple[torch.nn.Module, dict[int, str]]] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "namespace", "") != "profiler":
-            number = self.sites.setdefault(self._site(sys._getframe(1)), len(self.sites))
-            with record_function(f"{labels.SITE}{number}"):
-                pass
-        return func(*args, **kwargs or {})
+    def before_operator(self, caller: FrameType | None) -> None:
+        number = self.sites.setdefault(self._site(caller), len(self.sites))
+        with record_function(f"{labels.SITE}{number}"):
+            pass
 
     def _site(self, frame: FrameType | None) -> Site:
         lines: dict[Owner, tuple[str, int]] = {}

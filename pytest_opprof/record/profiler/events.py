@@ -6,6 +6,7 @@ JSON. They are undocumented, so this is the only file that touches them.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,12 +23,23 @@ def with_exportable_stacks(options: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"experimental_config": torch._C._profiler._ExperimentalConfig(verbose=True), **options}
 
 
+def all_threads_options() -> dict[str, Any] | None:
+    """None where torch cannot. Such a profile has no memory events."""
+    try:
+        config = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+    except TypeError:
+        return None
+    return {"experimental_config": config, "profile_memory": False}
+
+
 def read_profile(profile: Any) -> Trace:
     """The cycle that a `torch.profiler.profile` has just finished."""
     trace = Trace()
     lanes: dict[tuple[bool, int, int], int] = {}
-    for raw in profile.profiler.kineto_results.events():
-        name = _name(raw)
+    pending = profile.profiler.kineto_results.events()[::-1]
+    while pending:
+        raw = pending.pop()  # frees half a kilobyte as it goes
+        name = sys.intern(_name(raw))
         on_device = raw.device_type().name != "CPU"
         is_memory = name == "[memory]"
         # A memory event carries the device of its block, but happens on a host thread.

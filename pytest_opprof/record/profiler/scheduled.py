@@ -19,6 +19,7 @@ from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.profiler.quiet import quiet_profiler_logs
 from pytest_opprof.record.profiler.uncounted import UncountedWork
 from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.timing.clock import Clock
 from pytest_opprof.trace import labels
 from pytest_opprof.trace.model import Kind, Trace
 
@@ -42,6 +43,7 @@ class Profiler:
         self._error: Exception | None = None
         self._profile: Any = None
         self.uncounted = UncountedWork()
+        self.steps_us: list[float] = []
 
     def run(self, stepper: Stepper, between_steps: Callable[[], None]) -> Steps[list[Trace]]:
         if self._guard.running:
@@ -57,6 +59,7 @@ class Profiler:
                     between_steps()
                     self._device.synchronize()
                     self.uncounted.step_begins()
+                    began_ns = Clock.wall_ns()
                     # torch's own step range would take in the setup and this loop.
                     self._step_range.enter_context(record_function(labels.STEP))
                     yield from stepper.run()
@@ -65,6 +68,7 @@ class Profiler:
                     if self._stopped:
                         raise Unmeasurable(OTHER_PROFILER)
                     self._device.synchronize()
+                    self.steps_us.append((Clock.wall_ns() - began_ns) / 1000)
                     with self._our_call():
                         profile.step()
                     if self._error is not None:

@@ -10,7 +10,7 @@ import torch
 
 from pytest_opprof.record.timing.clock import Clock
 
-_BUSY_SHARE = 0.3
+_BUSY_SHARE = 0.3  # of a core; timers and loggers stay far below
 
 
 class UncountedWork:
@@ -26,14 +26,11 @@ class UncountedWork:
         self._tally(+1)
         self._workers = max(self._workers, len(multiprocessing.active_children()))
 
-    def notes(self, *, torch_has_threads: bool) -> Iterator[str]:
-        """torch's own threads work for operators that are counted, and cannot be told apart."""
-        share = self._threads_ns / max(self._wall_ns, 1)
-        if share > _BUSY_SHARE and not torch_has_threads:
-            yield (
-                f"other threads used {share:.0%} of a core during the steps, and their work is "
-                "not counted"
-            )
+    @property
+    def threads_were_busy(self) -> bool:
+        return self._threads_ns > _BUSY_SHARE * max(self._wall_ns, 1)
+
+    def notes_on_processes(self) -> Iterator[str]:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if distributed and (ranks := torch.distributed.get_world_size()) > 1:
             yield (

@@ -11,12 +11,18 @@ class Clock:
     wall_ns = staticmethod(time.perf_counter_ns)
     thread_ns = staticmethod(time.thread_time_ns)
     process_ns = staticmethod(time.process_time_ns)
+    real_s = staticmethod(time.monotonic)  # for housekeeping, which no figure depends on
 
     def __init__(self) -> None:
         try:
             self._schedstat: int | None = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         except OSError:
             self._schedstat = None
+
+    @staticmethod
+    def other_threads_ns() -> int:
+        """The CPU time that this process has used on all threads but this one."""
+        return time.process_time_ns() - time.thread_time_ns()
 
     def delay_ns(self) -> int:
         """How long this thread has waited for a core so far. Only Linux says; 0 elsewhere."""

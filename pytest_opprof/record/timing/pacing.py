@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Sequence
 from statistics import median
 
+from pytest_opprof.model.timing import looks_uneven, shows_the_mean
 from pytest_opprof.record.stepper import Steps
 from pytest_opprof.record.timing.timer import Round, Timer
 
@@ -22,6 +23,8 @@ _ROUNDS_LIMIT_S = 0.6
 _FEWEST_UNHURRIED_ROUNDS = 5
 _DRIFT = 1.25
 _EXTRA_WINDOWS = 3
+_SLOWEST_FOR_A_MEAN_US = 300_000  # one block of such steps takes 12 s
+_EARLY_ROUNDS = 12
 
 Pace = Callable[["Pacer"], Steps[None]]
 
@@ -31,6 +34,8 @@ class Pacer:
 
     def __init__(self, timers: Sequence[Timer]) -> None:
         self.timers = timers
+        #: Other steps have shown a slow one among them, which a few rounds could miss.
+        self.may_be_uneven = False
         self._first_kept: int | None = None
         self._order = random.Random()
 
@@ -49,9 +54,15 @@ class Pacer:
             yield from self.turn(adapt=True)
         self._first_kept = len(main.rounds)
 
-    def turn(self, *, adapt: bool = False, rewarm: bool = False) -> Steps[None]:
+    def turn(self, *, adapt: bool = False, rewarm: bool | None = None) -> Steps[None]:
+        rewarm = len(self.timers) > 1 if rewarm is None else rewarm
         for timer in self._order.sample(self.timers, len(self.timers)):
-            yield from timer.round(adapt=adapt, rewarm=rewarm or len(self.timers) > 1)
+            yield from timer.round(adapt=adapt, rewarm=rewarm)
+
+    def run_briefly(self) -> Steps[None]:
+        """A fixed number of steps, so that those which follow are the same in every process."""
+        for _ in range(_EARLY_ROUNDS):
+            yield from self.turn(rewarm=False)
 
     def run(self) -> Steps[None]:
         """Warms up, then times a window of rounds; again, a few times, while they drift."""
@@ -65,7 +76,16 @@ class Pacer:
             self._first_kept = first
             slow = _spent_s(main.rounds[first:]) > 2 * _ROUNDS_LIMIT_S
             if (slow and extra) or not drift(self.kept()[0]):
-                return
+                break
+        yield from self._go_on_if_uneven()
+
+    def _go_on_if_uneven(self) -> Steps[None]:
+        times_us = [one.net_us for one in self.kept()[0]]
+        uneven = looks_uneven(times_us) or (self.may_be_uneven and len(times_us) < _ROUNDS)
+        if not uneven or median(times_us) > _SLOWEST_FOR_A_MEAN_US:
+            return
+        while not shows_the_mean(sum(r.batch for r in self.kept()[0]), _spent_s(self.kept()[0])):
+            yield from self.turn(rewarm=False)
 
     def kept(self) -> list[list[Round]]:
         """Each timer's rounds after the warm-up, or the later ones if steps ran out early."""
@@ -77,7 +97,7 @@ class Pacer:
 
     def steps_until_steady(self) -> int:
         rounds = self.timers[0].rounds
-        steady_us = median(one.wall_us - one.delay_us for one in self.kept()[0])
+        steady_us = median(one.net_us for one in self.kept()[0])
         slow = (one for one in rounds[: self._first_kept] if one.wall_us > _DRIFT * steady_us)
         return max((one.steps_done for one in slow), default=rounds[0].steps_done) + 1
 
@@ -105,7 +125,7 @@ def drift(rounds: Sequence[Round]) -> float:
     def ratio(value: Callable[[Round], float]) -> float:
         return median(map(value, late)) / median(map(value, early))
 
-    step = ratio(lambda one: one.wall_us - one.delay_us)
+    step = ratio(lambda one: one.net_us)
     machine = ratio(lambda one: one.probe_us)
     # What the probe shares is the machine's drift, not the step's.
     if all(max(change, 1 / change) > _DRIFT for change in (step, step / machine)):

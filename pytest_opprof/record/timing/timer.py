@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_opprof.model.timing import PROBE, Timing
+from pytest_opprof.model.timing import BLOCK_STEPS, PROBE, Timing
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.timing.clock import Clock
@@ -31,6 +31,10 @@ class Round(NamedTuple):
     batch: int
     cost_us: float  # of the whole round, with its set-up
     steps_done: int  # by its end, of any kind
+
+    @property
+    def net_us(self) -> float:
+        return max(self.wall_us - self.delay_us, 1e-3)
 
 
 class Timer:
@@ -144,4 +148,14 @@ def to_timing(rounds: Sequence[Round]) -> Timing:
         delay_us=[digits(one.delay_us) for one in rounds],
         probes_us={PROBE: [digits(one.probe_us) for one in rounds]},
         batch=rounds[-1].batch,
+        means_us=[digits(mean_us) for mean_us in _block_means_us(rounds)],
     )
+
+
+def _block_means_us(rounds: Sequence[Round]) -> Iterator[float]:
+    steps, total_us = 0, 0.0
+    for one in rounds:
+        steps, total_us = steps + one.batch, total_us + one.net_us * one.batch
+        if steps >= BLOCK_STEPS:
+            yield total_us / steps
+            steps, total_us = 0, 0.0

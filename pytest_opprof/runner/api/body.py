@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import unittest
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,15 @@ def measured_body(
         item.obj = body
 
 
-def body_failed(item: pytest.Item) -> bool:
-    """Whether a TestCase method failed or skipped. pytest stores that instead of raising it."""
-    return bool(getattr(item, "_excinfo", None))
+def stored_error(item: pytest.Item) -> BaseException | None:
+    """How a TestCase method failed or skipped. pytest stores that instead of raising it."""
+    stored = getattr(item, "_excinfo", None)
+    return stored[0].value if stored else None
+
+
+def forget_stored_error(item: pytest.Item) -> None:
+    item.__dict__.pop("_excinfo", None)
+
+
+def is_skip(error: BaseException | None) -> bool:
+    return isinstance(error, pytest.skip.Exception | unittest.SkipTest)

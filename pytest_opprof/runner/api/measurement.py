@@ -42,6 +42,11 @@ class Measurement:
         return float(self._read("wall_us"))
 
     @property
+    def first_call_us(self) -> float:
+        """Wall time of the first step, with any compiling, importing and caching."""
+        return float(self._read("first_call_us"))
+
+    @property
     def speedup(self) -> float:
         """Of `opprof.speedup` only: the other function's wall time over this one's."""
         return float(self._read("speedup"))
@@ -65,6 +70,10 @@ class Measurement:
     @property
     def retained_bytes(self) -> int:
         return int(self._read("retained_bytes"))
+
+    @property
+    def host_retained_bytes(self) -> int:
+        return int(self._read("host_retained_bytes"))
 
     @property
     def kernel_count(self) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pytest_opprof.model.metrics import BUDGETS, METRICS
+from pytest_opprof.model.metrics import BUDGETS, COMPARED
 
 DEVICE_TYPES = ("cpu", "cuda", "xpu", "npu", "mps", "mtia", "hpu")
 
@@ -134,7 +134,7 @@ def check_arguments(given: Mapping[str, Any]) -> None:
             raise InvalidArgument(f"{name} must be {argument.expected}, not {value!r}")
         if name == "tolerance" and isinstance(value, Mapping):
             for metric in value:
-                check_name(metric, METRICS, "tolerance metric")
+                check_name(metric, COMPARED, "tolerance metric")
         if name == "device" and value is not None:
             # Other names may belong to a third-party backend; a near miss is a typo.
             device_type = str(value).partition(":")[0]

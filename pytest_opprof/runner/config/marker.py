@@ -65,6 +65,8 @@ def _merge(layers: list[Mapping[str, Any]]) -> Options:
                 value if isinstance(value, Mapping) else {"time_us": value, "wall_us": value}
             )
     merged["profiler"] = profiler
+    merged["may_watch_operators"] = merged.get("explain", True)
+    merged["count_first_call"] = merged.get("budget_first_call_us") is None
     if merged.get("device") is not None:
         merged["device"] = str(merged["device"])  # it may be a torch.device
     for name, value in merged.items():

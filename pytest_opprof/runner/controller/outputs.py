@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from pytest_opprof.judge.result import Result
+from pytest_opprof.record.timing.clock import Clock
 from pytest_opprof.report.export import export_trace
+from pytest_opprof.report.files import is_stream, write_whole
 from pytest_opprof.report.json import to_json
 from pytest_opprof.report.markdown import to_markdown
 from pytest_opprof.runner.config.settings import Settings
 from pytest_opprof.runner.controller.spool import Spool
 from pytest_opprof.store.names import safe_name
+
+_NOT_ENDED = "it is still going, or was killed"
+_SHARE_OF_TIME = 0.02  # for keeping the files up to date, which slows as they grow
 
 
 def check_destinations(settings: Settings) -> None:
@@ -29,35 +35,69 @@ def check_destinations(settings: Settings) -> None:
             )
 
 
-def writers(
-    settings: Settings, results: list[Result], spool: Spool, facts: Mapping[str, str]
-) -> Iterator[tuple[Path, Callable[[Path], None]]]:
-    """Each place to write, with what writes there, so that one failure does not stop the rest."""
+class Outputs:
+    """They are written when the run starts and as it goes, so that none is an earlier run's."""
 
-    def export(folder: Path) -> None:
-        for result in results:
-            for number, (label, trace) in enumerate(spool.traces(result)):
-                export_trace(folder, _export_name(result, label if number else ""), trace)
+    def __init__(self, settings: Settings, spool: Spool) -> None:
+        self.errors: dict[Path, OSError] = {}
+        self.has_report = False
+        self._settings = settings
+        self._spool = spool
+        self._due_s = 0.0
 
-    def report(path: Path) -> None:
+    def begin(self, facts: Mapping[str, str]) -> None:
+        self._write_summaries([], _NOT_ENDED, last=False)
+        if self._settings.report.exists() and not is_stream(self._settings.report):
+            self._write_report([], _NOT_ENDED, facts)
+
+    def keep_up(self, results: Callable[[], list[Result]], *, urgent: bool) -> None:
+        if urgent or Clock.real_s() >= self._due_s:
+            began_s = Clock.real_s()
+            self._write_summaries(results(), _NOT_ENDED, last=False)
+            self._due_s = began_s + (Clock.real_s() - began_s) / _SHARE_OF_TIME
+
+    def finish(
+        self, results: list[Result], incomplete: str | None, facts: Mapping[str, str]
+    ) -> None:
+        self._write_summaries(results, incomplete, last=True)
+        if (folder := self._settings.export) is not None:
+            with self._writing(folder):
+                for result in results:
+                    for number, (label, trace) in enumerate(self._spool.traces(result)):
+                        export_trace(folder, _export_name(result, label if number else ""), trace)
+        if results or self._settings.report.exists():
+            self._write_report(results, incomplete, facts)
+            self.has_report = self._settings.report not in self.errors
+
+    def _write_summaries(
+        self, results: list[Result], incomplete: str | None, *, last: bool
+    ) -> None:
+        if (path := self._settings.json) and (last or not is_stream(path)):
+            with self._writing(path):
+                write_whole(path, [to_json(results, incomplete)])
+        if (path := self._settings.markdown) and (last or not is_stream(path)):
+            with self._writing(path):
+                write_whole(path, [to_markdown(results, incomplete).encode()])
+
+    def _write_report(
+        self, results: list[Result], incomplete: str | None, facts: Mapping[str, str]
+    ) -> None:
         from pytest_opprof.report.html import write_report
 
-        write_report(path, results, spool.traces, facts)
+        with self._writing(path := self._settings.report):
+            write_report(path, results, self._spool.traces, facts, incomplete=incomplete)
 
-    if settings.json is not None:
-        yield settings.json, lambda path: _write(path, to_json(results))
-    if settings.markdown is not None:
-        yield settings.markdown, lambda path: _write(path, to_markdown(results).encode())
-    if settings.export is not None:
-        yield settings.export, export
-    # With no results, only to replace an earlier report, which would pass for this run's.
-    if results or settings.report.exists():
-        yield settings.report, report
-
-
-def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
+    @contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        """One failure does not stop the rest, and leaves no file that could pass for the result."""
+        self.errors.pop(path, None)
+        try:
+            yield
+        except OSError as error:
+            self.errors[path] = error
+            if not is_stream(path):
+                with suppress(OSError):
+                    path.unlink()
 
 
 def _export_name(result: Result, side: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,8 +16,10 @@ from pytest_opprof.judge.result import Result
 from pytest_opprof.report import terminal
 from pytest_opprof.report.github import annotation
 from pytest_opprof.runner.config.settings import Settings, show_path
-from pytest_opprof.runner.controller.outputs import check_destinations, writers
-from pytest_opprof.runner.controller.prune import selection
+from pytest_opprof.runner.controller.outputs import Outputs, check_destinations
+from pytest_opprof.runner.controller.prune import CollectedTests, selection
+from pytest_opprof.runner.controller.renames import point_at_orphans
+from pytest_opprof.runner.controller.signals import interrupted_by_sigterm
 from pytest_opprof.runner.controller.spool import Spool
 from pytest_opprof.runner.controller.update import update_baselines
 from pytest_opprof.runner.outcome import ATTRIBUTE, Outcome
@@ -27,7 +29,12 @@ from pytest_opprof.store.folder import Store
 
 class Controller:
     def __init__(
-        self, config: pytest.Config, settings: Settings, store: Store, finder: CodeFinder
+        self,
+        config: pytest.Config,
+        settings: Settings,
+        store: Store,
+        finder: CodeFinder,
+        collection: CollectedTests,
     ) -> None:
         self.machines: set[str] = set()
         self.devices: set[str] = set()
@@ -40,19 +47,31 @@ class Controller:
         self._passed: dict[str, bool] = {}
         self._failed: Counter[str] = Counter()  # how many of each test's reports
         self._errors: list[str] = []
-        self._wrote_report = False
+        self._collection = collection
         self._spool = Spool()
+        self._outputs = Outputs(settings, self._spool)
+        self._incomplete: str | None = None
+        self._up_to_date: set[str] = set()  # the tests whose baselines an update wrote or upheld
         self._lines: dict[str, int | None] = {}  # where each failed test starts
         check_destinations(settings)
 
     def pytest_sessionstart(self) -> None:
-        # Before the tests, since people go on editing while they run.
-        if self._settings.update and not self._config.option.collectonly:
+        if self._config.option.collectonly:
+            return
+        self._outputs.begin(self._facts())
+        if self._settings.update:  # before the tests, since people go on editing while they run
             self._finder.keep_snapshot()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        with interrupted_by_sigterm():
+            return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         nodeid = report.nodeid
+        if report.when not in ("setup", "call", "teardown"):
+            self._incomplete = "a worker crashed"
         if report.when == "setup":  # a rerun starts afresh
             del self._failed[nodeid]
         if report.failed:
@@ -70,16 +89,21 @@ class Controller:
                     self._lines.pop(outcome.test, None)
                 passed |= outcome.store_despite_failure and self._failed[nodeid] == 1
                 self._accept(outcome, passed=passed)
+                failed = any(entry.result.fails for entry in outcome.entries)
+                self._outputs.keep_up(self._all_results, urgent=failed)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._config.option.collectonly:
             return
-        settings = self._settings
-        for path, write in writers(settings, self._all_results(), self._spool, self._facts()):
-            with self._writing(path):
-                write(path)
-                self._wrote_report |= path == settings.report
-        if self._errors and session.exitstatus == pytest.ExitCode.OK:
+        settings, results = self._settings, self._all_results()
+        self._incomplete = _why_cut_short(session) or self._incomplete
+        if (collected := self._collection.collected) and not (settings.update or settings.paired):
+            point_at_orphans(results, self._store, collected, self._config)
+        self._outputs.finish(results, self._incomplete, self._facts())
+        for path, error in self._outputs.errors.items():
+            self._could_not_write(path, error)
+        useless = (settings.strict and not results) or self._stored_nothing()
+        if (self._errors or useless) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -97,14 +121,17 @@ class Controller:
                 write(f"WARNING: {warning}", yellow=True)
         if not results:
             write("NOTHING WAS MEASURED: no perf test ran to its end", yellow=True, bold=True)
+        elif self._stored_nothing():
+            write("NOTHING WAS STORED", red=True, bold=True)
         elif terminal.nothing_compared(results):
-            what = "STORED" if self._settings.update else "COMPARED"
-            write(f"NOTHING WAS {what}", yellow=True, bold=True)
+            write("NOTHING WAS COMPARED", yellow=True, bold=True)
+        if self._incomplete:
+            write(f"INCOMPLETE: {self._incomplete}", yellow=True, bold=True)
         if any(result.stored for result in results):
             write(f"baselines: {show_path(self._config, self._settings.baselines)}")
-        if self._wrote_report:
+        if self._outputs.has_report:
             write(f"report: {show_path(self._config, self._settings.report)}")
-        for error in self._errors:
+        for error in dict.fromkeys(self._errors):
             write(f"ERROR: {error}", red=True, bold=True)
         if os.environ.get("GITHUB_ACTIONS") == "true":
             root = self._config.rootpath
@@ -118,6 +145,9 @@ class Controller:
 
     def _all_results(self) -> list[Result]:
         return terminal.worst_first([one for results in self._results.values() for one in results])
+
+    def _stored_nothing(self) -> bool:
+        return self._settings.update and bool(self._results) and not self._up_to_date
 
     def _accept(self, outcome: Outcome, *, passed: bool) -> None:
         self.machines.update(entry.machine for entry in outcome.entries)
@@ -138,6 +168,8 @@ class Controller:
         with self._writing(Path(self._store.show(outcome.entries[0].machine, outcome.test))):
             prune = self._settings.prune and not selection(self._config)
             update_baselines(self._store, outcome, self._finder.current, prune=prune)
+            if any(entry.result.work for entry in outcome.entries):
+                self._up_to_date.add(outcome.test)
 
     def _facts(self) -> dict[str, str]:
         settings = self._settings
@@ -156,5 +188,16 @@ class Controller:
         try:
             yield
         except OSError as error:
-            shown = show_path(self._config, path)
-            self._errors.append(f"could not write {shown}: {error.strerror or error}")
+            self._could_not_write(path, error)
+
+    def _could_not_write(self, path: Path, error: OSError) -> None:
+        shown = show_path(self._config, path)
+        self._errors.append(f"could not write {shown}: {error.strerror or error}")
+
+
+def _why_cut_short(session: pytest.Session) -> str | None:
+    if session.shouldfail or session.shouldstop:
+        return "it stopped after a failure"
+    codes = pytest.ExitCode
+    ended = session.exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
+    return None if ended else "it was interrupted, or its tests could not be collected"

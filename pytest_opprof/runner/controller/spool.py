@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import tempfile
 from typing import IO
@@ -18,11 +19,14 @@ class Spool:
 
     def put(self, result: Result, traces: list[tuple[str, bytes]]) -> None:
         if self._file is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115 - until close()
-        self._places[result.test, result.name] = [
-            (label, self._file.seek(0, os.SEEK_END), self._file.write(data))
-            for label, data in traces
-        ]
+            # Unbuffered, so that a full disk shows here and not when the report is written.
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - until close()
+        places = self._places[result.test, result.name] = []
+        for label, data in traces:
+            offset = self._file.seek(0, os.SEEK_END)
+            if self._file.write(data) < len(data):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            places.append((label, offset, len(data)))
 
     def traces(self, result: Result) -> list[tuple[str, Trace]]:
         traces = []

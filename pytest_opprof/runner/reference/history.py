@@ -46,10 +46,12 @@ def last_change(repository: Path, file: Path) -> Change | None:
 
 
 def _earlier_paths(repository: Path, parent: str, commit: str, path: str) -> list[str]:
-    options = ("-r", "--no-renames", "--name-only", "--diff-filter=D")
-    deleted = git_entries(repository, "diff-tree", *options, parent, commit)
-    name = PurePosixPath(path).name
-    return [path, *(one for one in deleted if PurePosixPath(one).name == name)]
+    """Where it may have been: under the same name, or with the very same bytes under any."""
+    options = ("-r", "--no-renames", "--diff-filter=D")
+    entries = git_entries(repository, "diff-tree", *options, parent, commit)
+    blob, name = git(repository, "rev-parse", f"{commit}:{path}"), PurePosixPath(path).name
+    deleted = zip(entries[::2], entries[1::2], strict=True)
+    return [path, *(one for how, one in deleted if blob in how or PurePosixPath(one).name == name)]
 
 
 def _has_parent(repository: Path, commit: str) -> bool:

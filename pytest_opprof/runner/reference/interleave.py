@@ -8,6 +8,7 @@ import random
 from collections.abc import Mapping
 
 from pytest_opprof.judge.statistics import median_score
+from pytest_opprof.model.timing import shows_the_mean
 from pytest_opprof.runner.replicas.pool import Pool, Slot
 from pytest_opprof.runner.replicas.protocol import Done, Finish, Reply, Run, Turn, Waiting
 
@@ -25,6 +26,7 @@ def run_pair(
     slots = list(runs)
     pool.start(slots, timeout_s)
     order = random.Random()
+    uneven = any(one.wanted and one.uneven for one in runs[slots[0]].measurements)
     with pool.using(slots):
         # One at a time, so that neither warms up or profiles beside the other.
         replies = {s: pool.ask(s, runs[s], timeout_s) for s in order.sample(slots, len(slots))}
@@ -39,7 +41,8 @@ def run_pair(
             else:
                 ratios.append(math.log(waiting[0].step_us / waiting[1].step_us))
                 spent_us += min(reply.step_us for reply in waiting) * turn.batch
-            if _enough(ratios, spent_us, tolerance):
+            lacks_mean = uneven and not shows_the_mean(len(ratios) * turn.batch, spent_us / 1e6)
+            if _enough(ratios, spent_us, tolerance) and not lacks_mean:
                 break
             for slot in order.sample(slots, len(slots)):
                 replies[slot] = pool.ask(slot, turn, timeout_s)

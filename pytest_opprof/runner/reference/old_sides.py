@@ -48,12 +48,13 @@ class OldSides:
     def for_paired_run(self, settings: Settings) -> str:
         """The side's name in the pool. Raises UsageError."""
         against, python = check_other_side(self._config, settings)
-        folder = against.folder or self._pool.folder / "other" / against.root.name
         project = self._project
         if project is None or Path(project.root) != against.root:
             project = _scan(against.root)
         theirs: Listing | None = None
         try:
+            scratch = self._pool.folder
+            folder = against.folder or scratch / "other" / against.root.name
             if against.commit:
                 unpack_commit(against.root, against.commit, folder)
                 if project and project.has_git:
@@ -73,8 +74,8 @@ class OldSides:
             raise CannotRun("this worker does not have the repository")
         root, side = Path(project.root), f"code {code.key}"
         if side not in self._pool.launches:
-            folder = self._pool.folder / code.key / root.name
             try:
+                folder = self._pool.folder / code.key / root.name
                 if code.snapshot:
                     code.snapshot.unpack(root, folder)
                 elif code.commit:

@@ -67,13 +67,15 @@ class ReplicaMeasurer(Measurer):
             cold_cache=asked.cold_cache,
             profiler=options.plan.without_handlers().profiler,  # they have run in the parent
             ranges=None,
-            explain=options.plan.explain and self._request.explain,
+            explain=options.plan.explain and self._request.thorough,
+            count_first_call=False,
         )
         recorder = Recorder(
             plan,
             stepper,
             self._host,
             profile=self._request.profile,
+            thorough=self._request.thorough,
             pace=None if self._work_only else functools.partial(self._pace, asked),
             reference=reference,
         )
@@ -89,6 +91,7 @@ class ReplicaMeasurer(Measurer):
         return {**parents, **own}, "only one side has this measurement"
 
     def _pace(self, asked: MeasurementRequest, pacer: Pacer) -> Steps[None]:
+        pacer.may_be_uneven = asked.uneven
         yield from pacer.warm_up(asked.warm_steps)
         if not self._request.in_turns:
             yield from pacer.run()
@@ -100,8 +103,7 @@ class ReplicaMeasurer(Measurer):
                 if not waiting.step_us and asked.threads == 1:
                     stack.enter_context(pinned_to(turn.core))
                 timer.batch = turn.batch
-                yield from pacer.turn(rewarm=True)
-                last = timer.rounds[-1]
-                waiting = Waiting(timer.batch, max(last.wall_us - last.delay_us, 1e-3))
+                yield from pacer.turn(rewarm=not asked.uneven)
+                waiting = Waiting(timer.batch, timer.rounds[-1].net_us)
         if isinstance(turn, Finish) and turn.time_alone:
             yield from pacer.run()

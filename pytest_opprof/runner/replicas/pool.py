@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pytest_opprof.model.units import format_bytes
+from pytest_opprof.runner.replicas.memory import available_bytes
 from pytest_opprof.runner.replicas.process import Launch, Replica, ReplicaDied, ReplicaError
 from pytest_opprof.runner.replicas.protocol import Done, Reply, Request
 
@@ -24,6 +26,9 @@ class Pool:
     def __init__(self) -> None:
         #: How to start each side's replicas.
         self.launches: dict[str, Launch] = {}
+        #: The memory that a replica needs for the current test.
+        self.process_bytes = 0
+        self._no_room = ""
         self._replicas: dict[Slot, Replica] = {}
         self._cannot_start: dict[str, str] = {}
         self._started = 0
@@ -50,6 +55,7 @@ class Pool:
     def start(self, slots: Sequence[Slot], timeout_s: float) -> None:
         """Starts those that are missing, and waits, so that none starts up while another times."""
         missing = [s for s in slots if s not in self._replicas and s[0] not in self._cannot_start]
+        missing = missing[: self._make_room(len(missing), keep=slots)]
         at_once = os.cpu_count() or 1
         for first in range(0, len(missing), at_once):
             batch = missing[first : first + at_once]
@@ -69,16 +75,18 @@ class Pool:
         """After any exception these replicas are in an unknown state, so they are replaced."""
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            responsive = not isinstance(error, ReplicaError)
+            for slot in filter(self._replicas.__contains__, slots) if responsive else ():
+                self._replicas[slot].interrupt()  # so that its fixtures are torn down
             for slot in slots:
-                self._discard(slot, wait=False)
+                self._discard(slot, wait=responsive)
             raise
 
     def ask(self, slot: Slot, request: Request, timeout_s: float) -> Reply:
-        """A replica that cannot answer is replaced, and the reply says what became of it."""
-        self.start([slot], timeout_s)
+        """Of one that `start` was given. If it cannot answer, the reply says what became of it."""
         if slot not in self._replicas:
-            return Done(lost=self._cannot_start[slot[0]])
+            return Done(lost=self._cannot_start.get(slot[0], self._no_room))
         try:
             with self.using([slot]):
                 self._replicas[slot].send(request)
@@ -101,6 +109,20 @@ class Pool:
                 self._tell_janitor("")
                 self._janitor.communicate()
                 self._janitor = self._folder = None
+
+    def _make_room(self, wanted: int, keep: Sequence[Slot]) -> int:
+        """How many of that many further replicas fit."""
+        if wanted * self.process_bytes > available_bytes():
+            self.stop(lambda slot: slot not in keep)
+        left_bytes = available_bytes()
+        if wanted * self.process_bytes <= left_bytes:
+            return wanted
+        fitting, rest_bytes = divmod(max(left_bytes, 0), self.process_bytes)
+        self._no_room = (
+            f"a further process needs about {format_bytes(self.process_bytes)} of memory, and "
+            f"only {format_bytes(rest_bytes)} is left"
+        )
+        return int(fitting)
 
     def _spawn(self, slot: Slot) -> None:
         self._started += 1

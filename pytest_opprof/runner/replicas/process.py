@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import queue
+import signal
 import subprocess
 import threading
 from collections.abc import Mapping
@@ -53,12 +54,12 @@ class Replica:
             )
         self.pid = self._process.pid
         self._replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
-        threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=self._read, name="opprof replica", daemon=True).start()
         self.send(replace(launch.start, temp_dir=str(folder / "tmp")))
 
     def send(self, message: Start | Request) -> None:
         assert self._process.stdin is not None
-        with contextlib.suppress(OSError):  # a dead replica is reported by receive()
+        with contextlib.suppress(OSError, ValueError):  # a dead replica is reported by receive()
             protocol.send(self._process.stdin, message)
 
     def receive(self, timeout_s: float) -> Reply:
@@ -78,12 +79,19 @@ class Replica:
         with contextlib.suppress(OSError):
             self._process.stdin.close()
 
+    def interrupt(self) -> None:
+        """As Ctrl-C does, which cannot reach a process in a group of its own."""
+        with contextlib.suppress(OSError, ValueError):  # Windows has no such signal
+            self._process.send_signal(signal.SIGINT)
+        self.ask_to_stop()
+
     def close(self, *, wait: bool) -> None:
         """With `wait`, its fixtures get time to tear down."""
-        if wait:
+        try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_TEARDOWN_S)
-        kill_group(self.pid)
+                self._process.wait(_TEARDOWN_S if wait else 0)
+        finally:
+            kill_group(self.pid)
         self._process.wait()
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):

@@ -38,13 +38,14 @@ class MeasurementRequest(Struct):
     cold_cache: bool
     warm_steps: int | None
     wanted: bool  # if not, its step runs once, unmeasured
+    uneven: bool = False  # slow steps recur, so that none may go untimed between rounds
 
 
 class Run(Struct, tag=True):
     test: str
     measurements: list[MeasurementRequest]
     profile: bool = False
-    explain: bool = False
+    thorough: bool = False  # find lines, and count what a few steps on one thread do not show
     in_turns: bool = False  # wait for a Turn before each round
 
 

@@ -168,10 +168,11 @@ class _Session:
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         if not self._reports:
             return Done(failure="was taken over by another plugin")
+        measured = list(self._measurer_for(item).measured.values())
         for report in self._reports:
-            if not report.passed:
+            if report.failed or (report.skipped and not measured):
                 return Done(failure=f"{report.outcome} ({_gist(report)})")
-        return Done(list(self._measurer_for(item).measured.values()))
+        return Done(measured)
 
 
 def _gist(report: pytest.TestReport | pytest.CollectReport) -> str:

@@ -11,10 +11,11 @@ from msgspec import Struct
 from pytest_opprof.analysis.work.attribution import attribute
 from pytest_opprof.analysis.work.counting import Counted, IncompleteProfile, count_work
 from pytest_opprof.analysis.work.flops import FormulaError
+from pytest_opprof.analysis.work.further import add_later_steps, add_other_threads, describe_cache
 from pytest_opprof.model.record import Conditions, Record
 from pytest_opprof.model.timing import Timing, steps_us
 from pytest_opprof.model.work import Count, Row, Work
-from pytest_opprof.record.plan import Plan, Recording
+from pytest_opprof.record.plan import OTHER_THREADS, Plan, Recording
 from pytest_opprof.report.trim import trim
 from pytest_opprof.store.machine import describe_environment
 from pytest_opprof.trace.model import Trace
@@ -51,7 +52,7 @@ def from_recording(
     measured.unmeasured_reason, measured.notes = recording.unmeasured_reason, list(recording.notes)
     measured.files = [file.encode(errors="replace").decode() for file in recording.files]
     if recording.sites:
-        attribute(recording.cycles, recording.sites)
+        attribute([*recording.cycles, *filter(None, [recording.later])], recording.sites)
     if recording.cycles:
         measured.trace = pack_for_report(join(recording.cycles))
     if recording.cycles and not measured.unmeasured_reason:
@@ -86,30 +87,53 @@ def add_times(measured: Measured) -> None:
     (timing,) = measured.record.samples
     for metric in ("time_us", "wall_us"):
         measured.figures[metric] = median(steps_us(timing, metric))
+    if timing.first_call_us:
+        measured.figures["first_call_us"] = timing.first_call_us
     if measured.reference:
         times_us = (steps_us(side, "wall_us") for side in (measured.reference, timing))
         measured.figures["speedup"] = median(map(operator.truediv, *times_us))
 
 
 def _count(measured: Measured, plan: Plan, recording: Recording) -> None:
-    counted = count_work(
-        recording.cycles,
-        has_kernels=recording.has_kernels,
-        has_memory=recording.has_memory,
-        leak_check=recording.leak_check,
-    )
+    seen = {"has_kernels": recording.has_kernels, "has_memory": recording.has_memory}
+    counted = count_work(recording.cycles, **seen)
     work = counted.work
+    work.watched_steps = recording.watched_steps
+    if recording.later:
+        add_later_steps(work, recording.later, recording.later_from_step, **seen)
+    _add_threads_and_heap(work, recording, counted.notes)
     work.steps, work.compiled_at = recording.steps, recording.compiled_at
     work.precompiled, work.recompile_reasons = recording.precompiled, recording.recompile_reasons
     work.counts["recompiles"] = Count(*[len(work.compiled_at)] * 3)
     work.functions, work.lines = _rows(recording.functions), _rows(recording.lines)
     if not plan.profiler.get("record_shapes", True):
         del work.counts["flops"]
+    if recording.first_call:
+        counted.notes += describe_cache(work, recording.first_call)
     if recording.timing:
         cycles = recording.warm_cycles
         warm = count_work(cycles, has_kernels=True, has_memory=False) if cycles else counted
         recording.timing.device_us = warm.device_us
     add_counts(measured, counted)
+
+
+def _add_threads_and_heap(work: Work, recording: Recording, notes: list[str]) -> None:
+    work.in_threads = {} if recording.threads_known else None
+    work.unseen, work.unawaited = recording.unseen, recording.unawaited
+    trace = recording.all_threads
+    counted = trace and add_other_threads(work, trace, has_kernels=recording.has_kernels)
+    if work.unseen == OTHER_THREADS and counted:
+        work.unseen = ""
+    elif work.unseen == OTHER_THREADS:
+        notes.append("other threads ran beside the steps, and their work is not counted")
+    if work.unawaited:
+        notes.append("other threads go on working after a step ends, and that time is left out")
+    if (retained_bytes := recording.host_retained_bytes) is not None:
+        work.counts["host_retained_bytes"] = Count(*[retained_bytes] * 3)
+    work.host_leaks = [
+        Row("Python heap", 0, kept_bytes=size_bytes, source=place.source, code=place.code)
+        for place, size_bytes in recording.host_leaks
+    ]
 
 
 def _rows(times: list[PythonTime]) -> list[Row]:

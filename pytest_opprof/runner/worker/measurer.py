@@ -84,6 +84,11 @@ class Measurer:
         for loop in list(self._loops):
             loop.close()
 
+    def forget_unfinished(self) -> None:
+        """For a test that skipped: only what has its figures is judged."""
+        self.opted_out = True
+        self.measured = {name: one for name, one in self.measured.items() if one.figures}
+
     def _record(self, name: str | None, recorder: Recorder) -> Steps[None]:
         self._recorder = recorder
         try:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.model.timing import is_uneven
 from pytest_opprof.runner.replicas.protocol import MeasurementRequest
 from pytest_opprof.runner.worker.measured import Measured
 
@@ -30,4 +31,5 @@ class PendingVerdict:
             conditions.cold_cache,
             (old.warm_steps if old else None) if old_side else self.measured.warm_steps,
             wanted,
+            bool(record.samples) and is_uneven(record.samples),
         )

@@ -26,7 +26,9 @@ class Progress:
         if self._fd is not None and self._thread is None:
             self._done = threading.Event()
             arguments = (self._fd, test, self._done)
-            self._thread = threading.Thread(target=self._report, args=arguments, daemon=True)
+            self._thread = threading.Thread(
+                target=self._report, args=arguments, name="opprof progress", daemon=True
+            )
             self._thread.start()
 
     def stop(self) -> None:

@@ -52,7 +52,7 @@ def from_old_side(one: PendingVerdict, done: Done, run: Run) -> Sample:
     if run.profile:
         one.old_measured = measured
     record = measured.record
-    counted = replace(record, samples=[]) if run.explain else None
+    counted = replace(record, samples=[]) if run.thorough else None
     return Sample(alone=next(iter(record.samples), None), old_record=counted)
 
 

@@ -63,13 +63,14 @@ class Sampler:
             self.pool.stop(lambda slot: slot not in (this, old))
         # The first pair counts the old side's work. Finding its lines can wait for a suspicion,
         # unless that work is the baseline. Both sides do all of it, or their heaps would differ.
-        explain = len(evidence.pairs) == (0 if evidence.old_side == "ref" else 1)
+        thorough = len(evidence.pairs) == (0 if evidence.old_side == "ref" else 1)
         timed = bool(evidence.record.samples)
         ours, theirs = (
-            replace(run, profile=explain or not evidence.pairs, explain=explain, in_turns=timed)
+            replace(run, profile=thorough or not evidence.pairs, thorough=thorough, in_turns=timed)
             for run in (self._run([one]), self._run([one], old_side=True))
         )
         if not timed:
+            self.pool.start([old], self.timeout_s)
             done = self.pool.ask(old, theirs, self.timeout_s)
             assert isinstance(done, Done)
             return from_old_side(one, done, theirs)

@@ -22,7 +22,7 @@ from pytest_opprof.record.recorder import empty_recording
 from pytest_opprof.record.timing.clock import Clock
 from pytest_opprof.report.json import junit_properties
 from pytest_opprof.report.message import failure_message, update_command
-from pytest_opprof.runner.api.body import body_failed, measured_body
+from pytest_opprof.runner.api.body import forget_stored_error, is_skip, measured_body, stored_error
 from pytest_opprof.runner.api.measurement import FigureUnavailable
 from pytest_opprof.runner.config.marker import Options, is_perf_test, options_for
 from pytest_opprof.runner.config.settings import Settings, show_path
@@ -33,6 +33,7 @@ from pytest_opprof.runner.outcome import Entry, Outcome
 from pytest_opprof.runner.reference.installed import find_copies, stale_copy_notes
 from pytest_opprof.runner.reference.old_sides import OldSides
 from pytest_opprof.runner.replicas.launch import describe_launch, for_pairs
+from pytest_opprof.runner.replicas.memory import process_bytes
 from pytest_opprof.runner.replicas.pool import ALONE, THIS_SIDE, Pool
 from pytest_opprof.runner.worker.baselines import attach_baseline
 from pytest_opprof.runner.worker.lock import DeviceLock
@@ -58,12 +59,11 @@ class WorkerSession:
         baselines: Baselines,
         progress: Progress,
     ) -> None:
-        self.say = progress.say
         self._config = session.config
         self._settings = settings
         self._baselines = baselines
         self._progress = progress
-        self._lock = DeviceLock(progress.say)
+        self._lock = DeviceLock(self.say)
         items = list(filter(is_perf_test, session.items)) or session.items
         self._tests = len(items)
         self._pool = Pool()
@@ -95,9 +95,12 @@ class WorkerSession:
         finally:
             self.guard.close()
 
-    def lock(self, name: str) -> None:
+    def say(self, phase: str) -> None:
         self._progress.start(self._test)
-        self._lock.hold([name])
+        self._progress.say(phase)
+
+    def lock(self, name: str) -> None:
+        self._lock.hold([name], self._test)
 
     def measurer_for(self, item: pytest.Item) -> Measurer:
         if self._measurer is None:
@@ -129,11 +132,12 @@ class WorkerSession:
             return
         try:
             measurer.close()
-            if body_failed(item) or (error and not isinstance(error, FigureUnavailable)):
-                if isinstance(error, Exception | pytest.fail.Exception):
-                    self._judge(
-                        item, measurer, unmeasured_reason="the test failed before its verdict"
-                    )
+            ending = error or stored_error(item)
+            if is_skip(ending) and not isinstance(ending, FigureUnavailable):
+                measurer.forget_unfinished()
+            elif ending and not is_skip(ending):
+                if isinstance(ending, Exception | pytest.fail.Exception):
+                    self._judge(item, measurer, "the test failed before its verdict")
                 return
             try:
                 decisions = self._judge(item, measurer, unmeasured_reason=None)
@@ -148,6 +152,7 @@ class WorkerSession:
             report = show_path(self._config, self._settings.report)
             update = self._update_command(item)
             messages = [failure_message(one.result, report, update) for one in failures]
+            forget_stored_error(item)  # a skip, which would take the failure's place
             fail("\n".join(messages))
 
     def finish_test(self) -> bytes | None:
@@ -170,8 +175,10 @@ class WorkerSession:
             return []
         if unmeasured_reason is None:
             release_memory()
-            self._lock.hold(one.measured.lock_name for one in pending)
+            names = {one.measured.lock_name for one in pending}
+            self._lock.hold(names - {"cpu"} if self._settings.work_only else names, self._test)
             self._attach_references(pending)
+            self._pool.process_bytes = process_bytes(one.measured.record.work for one in pending)
             sampler = Sampler(self._test, pending, self._pool, self._timeout_s(), self.say)
             gather_evidence(pending, sampler)
         decisions = [decide(one.evidence, one.rules) for one in pending]

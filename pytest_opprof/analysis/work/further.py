@@ -1,0 +1,115 @@
+"""Adds what the further profiles show to the work of the scheduled steps."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from pytest_opprof.analysis.work.calls import BACKWARD, eager_calls
+from pytest_opprof.analysis.work.counting import IncompleteProfile, as_count, count_steps
+from pytest_opprof.analysis.work.flops import count_flops
+from pytest_opprof.analysis.work.operators import tabulate
+from pytest_opprof.analysis.work.periods import find_period
+from pytest_opprof.analysis.work.rows import per_step
+from pytest_opprof.analysis.work.steps import Step, split_steps
+from pytest_opprof.analysis.work.tree import nest
+from pytest_opprof.model.units import format_flops
+from pytest_opprof.model.work import Count, Series, Work
+from pytest_opprof.trace import labels
+from pytest_opprof.trace.model import Kind, Trace
+
+_LATE_STEPS = 3  # by then, buffers that merely fill up have filled
+_UNSETTLED_SHARE = 1 / 6  # of the steps: these still free blocks that are older than the profile
+_CACHED = 10  # setting up an optimizer's state only doubles or triples a first step
+
+
+def add_later_steps(
+    work: Work, trace: Trace, first_step: int, *, has_kernels: bool, has_memory: bool
+) -> None:
+    steps = split_steps(trace)
+    if has_memory:
+        late = steps[-_LATE_STEPS:]
+        work.counts["retained_bytes"] = as_count([max(0, one.retained_bytes) for one in late])
+    if not work.watched_steps:
+        return
+    skipped = max(1, round(len(steps) * _UNSETTLED_SHARE))
+    # As on the CPU, since a kernel that the profiler lost would look like a step that differs.
+    series = count_steps([steps], has_kernels=False, has_memory=has_memory).series
+    if has_memory:
+        series["retained_bytes"] = [step.retained_bytes for step in steps]
+    if has_kernels:
+        del series["kernel_count"]
+    counts = {name: values[skipped - len(steps) :] for name, values in series.items()}
+    work.series = Series(first_step + skipped, counts)
+    period = find_period(list(zip(*counts.values(), strict=True)))
+    if period and period > 1:
+        _describe_period(work, steps[-period - 1 :], has_kernels, has_memory)
+    work.series.counts = {
+        name: values
+        for name, values in counts.items()
+        if name in work.counts and set(values) != {work.counts[name].median}
+    }
+    work.series = work.series if work.series.counts else None
+
+
+def _describe_period(work: Work, steps: list[Step], has_kernels: bool, has_memory: bool) -> None:
+    """A whole period says more than the schedule's few steps. `steps` has one more, before it."""
+    try:
+        whole = count_steps([steps[1:]], has_kernels=has_kernels, has_memory=False).work
+    except IncompleteProfile:
+        return
+    if has_memory:
+        work.counts |= count_steps([steps], has_kernels=False, has_memory=True).work.counts
+    work.counts |= whole.counts
+    work.ops, work.kernels, work.regions = whole.ops, whole.kernels, whole.regions
+    work.uncounted, work.break_reasons = whole.uncounted, whole.break_reasons
+
+
+def add_other_threads(work: Work, trace: Trace, *, has_kernels: bool) -> bool:
+    """Whether they called any operator. Work that is not the same in each step is left unknown."""
+    tables = []
+    for step in split_steps(trace):
+        others = nest(event for event in step.host if event.lane != step.range.lane)
+        # On a device, autograd's own threads are in every profile.
+        roots = [one for one in others if not (has_kernels and one.event.name.startswith(BACKWARD))]
+        host = [node.event for root in roots for node in root.walk()]
+        tables.append(tabulate(Step(step.range, host), on_device=False))
+        ends_ns = [one.start_ns for one in step.host if one.name == labels.WAITING]
+        work.unawaited |= any(one.end_ns > min(ends_ns) for one in host if one.kind is Kind.OP)
+    if len({(table.flops, table.calls) for table in tables}) > 1:
+        work.in_threads = None
+    if work.in_threads is None or not tables[0].calls:
+        return False
+    work.in_threads = {"flops": tables[0].flops}
+    work.in_threads |= {} if has_kernels else {"kernel_count": tables[0].calls}
+    for name, amount in work.in_threads.items():
+        work.counts[name] = Count(*(own + amount for own in work.counts[name]))
+        if work.series and name in work.series.counts:
+            work.series.counts[name] = [own + amount for own in work.series.counts[name]]
+    rows = per_step([table.ops for table in tables])
+    work.ops += [replace(row, module="another thread") for row in rows]
+    work.uncounted = sorted({*work.uncounted, *tables[0].uncounted})
+    return True
+
+
+def describe_cache(work: Work, first_call: Trace) -> list[str]:
+    """A note if later steps do almost none of the first one's work."""
+    paused = [one for one in first_call.events if one.name == labels.PAUSED]
+    roots = nest(
+        event
+        for event in first_call.events
+        if event.kind is Kind.OP
+        and not any(p.start_ns <= event.start_ns < p.end_ns for p in paused)
+    )
+    flops, calls = sum(count_flops(root).total for root in roots), len(list(eager_calls(roots)))
+    later_flops = work.counts["flops"].high if "flops" in work.counts else flops
+    later_calls = sum(row.calls for row in work.ops)
+    if flops > _CACHED * later_flops:
+        figures = f"{format_flops(flops)}, and later steps {format_flops(later_flops)}"
+    elif calls > _CACHED * later_calls and not later_flops and not work.kernels:
+        figures = f"{calls:,} operator calls, and later steps {later_calls:g}"
+    else:
+        return []
+    return [
+        f"the first call did {figures}, so this test measures a cache. To measure the work, "
+        "clear the cache in setup="
+    ]

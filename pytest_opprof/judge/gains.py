@@ -1,0 +1,43 @@
+"""Is a gain real? Work that has only moved out of sight looks like one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytest_opprof.judge.comparison import Comparison
+from pytest_opprof.judge.evidence import Check, Evidence
+from pytest_opprof.judge.limits import FEWEST_TO_CONFIRM
+from pytest_opprof.judge.work_gate import has_shrunk
+
+
+def without_false_gains(evidence: Evidence, times: list[Comparison]) -> list[Comparison]:
+    work = evidence.record.work
+    newly_unseen = work.unseen and not (evidence.baseline and evidence.baseline.work.unseen)
+    mean = next((one for one in times if one.metric == "mean_us"), None)
+
+    def doubted(one: Comparison) -> Comparison:
+        if work.unawaited or newly_unseen or check_moved_work(evidence):
+            remark = f"; that is no gain if {work.unseen or 'other threads'} now do the work"
+            return replace(one, verdict="inconclusive", remark=remark, open=False)
+        if mean and mean.verdict != "improved":
+            return replace(one, verdict="unchanged", remark="; the mean time has not improved")
+        return one
+
+    return [doubted(one) if one.verdict == "improved" else one for one in times]
+
+
+def check_moved_work(evidence: Evidence) -> list[Check]:
+    work, baseline = evidence.record.work, evidence.baseline
+    # Where one side's other threads were not counted, neither side's are compared.
+    uncompared = baseline and work.in_threads and baseline.work.in_threads is None
+    if not (baseline and (work.unseen or uncompared) and has_shrunk(baseline.work, work)):
+        return []
+    reason = f"counted work vanished while {work.unseen or 'other threads'} ran, who may now do it"
+    return [Check("inconclusive", None, reason)]
+
+
+def has_confirmed_gain(evidence: Evidence, times: list[Comparison]) -> bool:
+    # A fixed trace file has no second process, but a device's times are steady.
+    steady = evidence.same_file and bool(evidence.record.samples[0].device_us)
+    confirmed = steady or len(evidence.pairs or evidence.record.samples) > FEWEST_TO_CONFIRM
+    return confirmed and any(one.verdict == "improved" for one in times)

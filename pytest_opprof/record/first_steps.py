@@ -1,0 +1,113 @@
+"""The first steps, in which lazy set-up and compilation finish before anything is measured."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from types import FrameType
+
+from torch.profiler import record_function
+
+from pytest_opprof.record import dynamo
+from pytest_opprof.record.devices import find_device
+from pytest_opprof.record.plan import Plan, Recording
+from pytest_opprof.record.private import OperatorWatch
+from pytest_opprof.record.profiler.guard import ProfilerGuard
+from pytest_opprof.record.profiler.host import HostProfile
+from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.timing.clock import Clock
+from pytest_opprof.trace import labels
+
+__tracebackhide__ = True
+
+_MOST_STEPS = 4  # a function may compile again for its second shape, and again for its third
+_PROFILED_CPU_S = 0.1  # at a microsecond an operator, this bounds the profile's time and memory
+_MAY_BE_LARGE_US = 25_000  # a quicker step cannot call enough operators to matter
+
+
+class FirstSteps:
+    def __init__(self, plan: Plan, recording: Recording, guard: ProfilerGuard) -> None:
+        #: How many the second step called, if the first was slow enough to ask.
+        self.operators = 0
+        self._plan = plan
+        self._recording = recording
+        self._guard = guard
+        self._paused_ns = 0
+
+    def run(self, steppers: Sequence[Stepper], reserved: int) -> Steps[None]:
+        """Leaves `reserved` steps for measuring."""
+        main, *others = steppers
+        frames = frames_at_start = dynamo.frames_compiled()
+        for number in range(_MOST_STEPS):
+            if main.left <= reserved:
+                break
+            yield from self._later_call(main) if number else self._first_call(main)
+            for stepper in others:
+                yield from stepper.step()
+            frames, frames_before = dynamo.frames_compiled(), frames
+            if number and frames == frames_before:
+                break
+        self._recording.precompiled = frames == frames_at_start
+        self._recording.notes += dynamo.abandoned_frames(frames - frames_at_start)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began_ns = Clock.wall_ns()
+        with record_function(labels.PAUSED):
+            yield
+        self._paused_ns += Clock.wall_ns() - began_ns
+
+    def _first_call(self, stepper: Stepper) -> Steps[None]:
+        # The compiler tunes its kernels differently under a profiler.
+        counts = self._plan.count_first_call and not dynamo.compiler_in_use() and _has_cpu_alarm()
+        profile = HostProfile(self._guard) if counts and not self._guard.running else None
+        stepper.prepare()
+        find_device(self._plan.device).synchronize()
+        alarm = _cpu_alarm(profile.record_no_more) if profile else nullcontext()
+        with closing(Clock()) as clock, profile or nullcontext(), alarm:
+            began_ns = clock.wall_ns() - clock.delay_ns()
+            yield from stepper.run()
+            find_device(self._plan.device).synchronize()
+            spent_ns = clock.wall_ns() - clock.delay_ns() - began_ns - self._paused_ns
+        self._recording.first_call_us = max(round(spent_ns / 1000, 1), 0.1)
+        if profile and not dynamo.compiler_in_use():
+            self._recording.first_call = profile.read()
+
+    def _later_call(self, stepper: Stepper) -> Steps[None]:
+        slow = (self._recording.first_call_us or 0) > _MAY_BE_LARGE_US
+        counter = _Counter()
+        stepper.prepare()
+        counts = slow and self._plan.may_watch_operators and not dynamo.compiler_in_use()
+        with counter if counts else nullcontext():
+            yield from stepper.run()
+        self.operators = counter.operators
+
+
+class _Counter(OperatorWatch):
+    operators = 0
+
+    def before_operator(self, caller: FrameType | None) -> None:
+        self.operators += 1
+
+
+def _has_cpu_alarm() -> bool:
+    return (
+        hasattr(signal, "setitimer")
+        and threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGVTALRM) is signal.SIG_DFL
+    )
+
+
+@contextmanager
+def _cpu_alarm(ring: Callable[[], None]) -> Iterator[None]:
+    """A signal, because only the thread that started a profiler can switch it off."""
+    signal.signal(signal.SIGVTALRM, lambda *_: ring())
+    signal.siginterrupt(signal.SIGVTALRM, False)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _PROFILED_CPU_S)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, signal.SIG_DFL)

@@ -1,0 +1,121 @@
+"""Looks for what the schedule's few steps cannot show: an occasional step, and leaks."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pytest_opprof.model.timing import looks_uneven
+from pytest_opprof.record.explain.code import UserCode
+from pytest_opprof.record.heap import HeapWatch, measure_leak
+from pytest_opprof.record.plan import Plan, Recording
+from pytest_opprof.record.profiling import Profiles
+from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.trace.model import Kind, Trace
+
+__tracebackhide__ = True
+
+_STEPS = 24  # enough to meet logging every 20 steps, and for a short buffer to fill
+_FEWEST_STEPS = 12  # fewer could miss logging every 10
+_FEWEST_STEPS_FOR_A_LEAK = 6
+_LONGER = 3  # where steps differ, a period must be seen three times
+_MOST_EVENTS = 200_000  # about 600 MB and 6 s
+_LIMIT_US = 3e6
+_SUSPICIOUS_BYTES = 32 << 10  # half of what fails a test
+_RESERVED_STEPS = 10  # for timing, under max_steps
+
+
+@dataclass
+class LaterSteps:
+    plan: Plan
+    recording: Recording
+    stepper: Stepper
+    code: UserCode
+    profiles: Profiles
+    collect: Callable[[], object]
+    step_us: float  # under the profiler
+
+    def affordable_steps(self) -> int:
+        """How many to watch, or 0 if too few to be of use."""
+        steps = int(min(self._room(_STEPS), _LIMIT_US / max(self.step_us, 1)))
+        return steps if steps >= _FEWEST_STEPS else 0
+
+    def watch(self) -> Steps[None]:
+        recording, heap = self.recording, HeapWatch(self.collect)
+        with heap.tracing():
+            if steps := self.affordable_steps():
+                read = heap.reader(steps)
+                (trace,) = yield from self.profiles.take(self._plan(steps), before_step=read)
+                recording.watched_steps = steps
+                recording.may_be_uneven = looks_uneven(self.profiles.last.steps_us)
+            elif self.stepper.left > _RESERVED_STEPS:
+                yield from heap.watch_two_steps(self.stepper)
+        if steps and _differ(recording.cycles[-1], trace):
+            yield from self._keep(self._room(_LONGER * steps))
+        elif steps and (_grows(trace) or _grows(recording.cycles[-1])):
+            recording.later = trace
+        elif not steps:
+            yield from self.check_for_leak()
+        steps = steps or _FEWEST_STEPS_FOR_A_LEAK
+        if heap.grew is False:
+            recording.host_retained_bytes = 0
+        elif heap.grew and self.stepper.left >= 2 * steps + _RESERVED_STEPS:
+            leak = yield from measure_leak(self.stepper, steps, self.collect, self.code)
+            recording.host_retained_bytes, recording.host_leaks = leak
+
+    def check_for_leak(self) -> Steps[None]:
+        """Tells a leak of tensors from a buffer that is still filling."""
+        steps = max(_FEWEST_STEPS_FOR_A_LEAK, self._room(_STEPS))
+        if _grows(self.recording.cycles[-1]) and self.stepper.left > steps + self.plan.active:
+            yield from self._keep(steps)
+
+    def _room(self, steps: int) -> int:
+        cycle = self.recording.cycles[-1]
+        events = (len(cycle.events) + len(cycle.allocations)) / self.plan.active
+        return int(min(steps, _MOST_EVENTS / events, self.stepper.left - _RESERVED_STEPS))
+
+    def _keep(self, steps: int) -> Steps[None]:
+        if steps < _FEWEST_STEPS_FOR_A_LEAK:
+            self.recording.watched_steps = 0  # they differ, and nothing says how
+            return
+        self.recording.later_from_step = self.stepper.done
+        (self.recording.later,) = yield from self.profiles.take(self._plan(steps))
+
+    def _plan(self, steps: int) -> Plan:
+        kept = ("record_shapes", "profile_memory")
+        options = {name: value for name, value in self.plan.profiler.items() if name in kept}
+        return Plan(warmup=0, active=steps, profiler=options)
+
+
+def _step_ends_ns(trace: Trace) -> list[int]:
+    return sorted(event.end_ns for event in trace.events if event.kind is Kind.STEP)
+
+
+def _net_bytes(trace: Trace) -> list[int]:
+    ends_ns = _step_ends_ns(trace)
+    totals = [0] * (len(ends_ns) + 1)
+    for block in trace.allocations:
+        totals[bisect_right(ends_ns, block.at_ns)] += block.size_bytes
+    return totals[:-1]
+
+
+def _grows(trace: Trace) -> bool:
+    return sum(_net_bytes(trace)[-1:]) >= _SUSPICIOUS_BYTES
+
+
+def _differ(scheduled: Trace, later: Trace) -> bool:
+    calls = [*_calls(scheduled)[-1:], *_calls(later)]
+    # A cycle's first step misses the frees of older blocks.
+    return len(set(calls)) > 1 or len(set(_net_bytes(later)[1:])) > 1
+
+
+def _calls(trace: Trace) -> list[int]:
+    """For each step, a hash of its operators and their shapes, in any order."""
+    steps = sorted((one.start_ns, one.end_ns) for one in trace.events if one.kind is Kind.STEP)
+    starts_ns, hashes = [start_ns for start_ns, _ in steps], [0] * len(steps)
+    for event in trace.events:
+        index = bisect_right(starts_ns, event.start_ns) - 1
+        if event.kind is Kind.OP and index >= 0 and event.start_ns <= steps[index][1]:
+            hashes[index] += hash((event.name, str(event.inputs and event.inputs.shapes)))
+    return hashes

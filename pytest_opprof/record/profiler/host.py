@@ -1,0 +1,58 @@
+"""A profile of the host's operators alone, around any steps."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from pytest_opprof.record.dynamo import compiler_left_unimported
+from pytest_opprof.record.private import visible_custom_ops
+from pytest_opprof.record.profiler.events import read_profile
+from pytest_opprof.record.profiler.guard import ProfilerGuard
+from pytest_opprof.record.profiler.quiet import quiet_profiler_logs
+from pytest_opprof.trace.model import Trace
+
+__tracebackhide__ = True
+
+_HOST = [torch.profiler.ProfilerActivity.CPU]
+
+
+class HostProfile:
+    def __init__(self, guard: ProfilerGuard) -> None:
+        self._guard = guard
+        self._starts = guard.starts
+        self._running = ExitStack()
+        self._profile = torch.profiler.profile(activities=_HOST, record_shapes=True)
+
+    def __enter__(self) -> HostProfile:
+        with self._our_call():
+            self._running.enter_context(visible_custom_ops())
+            self._running.enter_context(self._profile)
+        self._guard.give_way = self._stop
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._stop()
+
+    def record_no_more(self) -> None:
+        if self._guard.give_way == self._stop:
+            with self._our_call():
+                self._profile.toggle_collection_dynamic(False, _HOST)
+
+    def read(self) -> Trace | None:
+        """None if another profiler cut it short."""
+        return read_profile(self._profile) if self._guard.starts == self._starts else None
+
+    def _stop(self) -> None:
+        self._guard.give_way = None
+        with self._our_call():
+            self._running.close()
+
+    @contextmanager
+    def _our_call(self) -> Iterator[None]:
+        no_warnings = warnings.catch_warnings(action="ignore")
+        with self._guard.ours(), compiler_left_unimported(), quiet_profiler_logs(), no_warnings:
+            yield
