@@ -17,6 +17,7 @@ _TURNS = 12
 _MOST_TURNS = 60
 _LIMIT_US = 500_000  # of steps, on each side
 _ERROR_PER_TOLERANCE = 0.14  # past this, the processes' memory layout outweighs the turns' noise
+_EQUAL_PER_TOLERANCE = 0.25  # a change as large as the tolerance is then three errors away
 
 
 def run_pair(
@@ -66,4 +67,8 @@ def _enough(ratios: list[float], spent_us: float, tolerance: float) -> bool:
         return False
     if spent_us > _LIMIT_US or len(ratios) >= _MOST_TURNS:
         return True
-    return len(ratios) >= _TURNS and median_score(ratios).error < _ERROR_PER_TOLERANCE * tolerance
+    score = median_score(ratios)
+    plainly_equal = max(abs(score.value), score.error) < _EQUAL_PER_TOLERANCE * tolerance
+    return len(ratios) >= _TURNS and (
+        plainly_equal or score.error < _ERROR_PER_TOLERANCE * tolerance
+    )
