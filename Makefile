@@ -6,7 +6,10 @@ DEMO := cd build/demo && ../../$(BIN)/pytest -q
 FUSED := F.scaled_dot_product_attention(q, k, v)
 BY_HAND := (q @ k.mT / q.shape[-1] ** 0.5).softmax(dim=-1) @ v
 
-.PHONY: demo test lint
+DEVICE ?= cuda
+ON_DEVICE := PYTHONPATH="$(CURDIR)/build/gpu/site" $(PYTHON)
+
+.PHONY: demo test lint gpu
 
 demo: .venv/ready
 	rm -rf build/demo && mkdir -p build/demo
@@ -28,6 +31,25 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# For a machine with torch, NumPy, SciPy and no network. Run `make wheels` first, on one that has.
+gpu: wheels
+	rm -rf build/gpu
+	$(PYTHON) -m pip install -q --no-index --no-deps --target build/gpu/site wheels/*.whl
+	$(ON_DEVICE) -m pip install -q --no-index --no-deps --no-build-isolation --target build/gpu/site .
+	status=0; \
+	$(ON_DEVICE) -m pytest -q tests/plugin/test_gpu.py || status=1; \
+	$(ON_DEVICE) -m pytest_opprof.cli doctor --device=$(DEVICE) || status=1; \
+	$(ON_DEVICE) benchmarks/trial run build/gpu/trial --device=$(DEVICE) || status=1; \
+	exit $$status
+
+WHEELS_PYTHON ?= 3.12
+WHEELS_PLATFORM ?= manylinux2014_x86_64
+wheels:
+	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(WHEELS_PYTHON) \
+		--platform $(WHEELS_PLATFORM) --dest wheels.part \
+		filelock hatchling hypothesis jinja2 msgspec pytest pytest-xdist
+	mv wheels.part wheels
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,14 +1,18 @@
-"""The opprof command, for traces recorded anywhere. It imports neither torch nor pytest."""
+"""The opprof command. It imports neither torch nor pytest."""
 
 from __future__ import annotations
 
 import argparse
 import math
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
+from pytest_opprof.model.units import printable
 from pytest_opprof.analysis.lanes.summary import summarise
 from pytest_opprof.report import summary, trends
 from pytest_opprof.report.privacy import without_host
@@ -34,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="opprof",
         description="Reads traces from torch.profiler, torch_npu, msprof, PyPTO and other tools.",
-        epilog="Exit status: 0 fine, 1 regressed, 2 bad input.",
+        epilog="Exit status: 0 fine, 1 regressed or a failed check, 2 bad input.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     lanes = argparse.ArgumentParser(add_help=False)
@@ -70,6 +74,11 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("results", type=Path, metavar="RESULTS", help="from --opprof-json")
     command.add_argument("--format", choices=trends.FORMATS, required=True)
     command.set_defaults(run=_trend)
+
+    command = commands.add_parser("doctor", help="check that measuring works on this machine")
+    command.add_argument("--device", type=_device, metavar="NAME", help="such as cpu or cuda:1")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.set_defaults(run=_doctor)
     return parser
 
 
@@ -80,6 +89,12 @@ def _fraction(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected a fraction such as 0.1, not {text!r}")
+
+
+def _device(text: str) -> str:
+    if re.fullmatch(r"[a-z_]+(:\d+)?", text) is None:
+        raise argparse.ArgumentTypeError(f"expected a device such as cpu or cuda:1, not {text!r}")
+    return text
 
 
 def _summary(args: argparse.Namespace) -> int:
@@ -128,6 +143,21 @@ def _report(args: argparse.Namespace) -> int:
 def _trend(args: argparse.Namespace) -> int:
     _print(trends.convert(args.results, args.format))
     return _FINE
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from pytest_opprof.doctor.examination import examine
+
+    checks = []
+    with examine(args.device) as (device, pending):
+        _print("" if args.json else f"Checking {device}, which takes a minute or two\n")
+        for check in pending:
+            checks.append(check)
+            line = f"{'ok' if check.ok else 'FAILED':6}  {check.name:17}  {printable(check.detail)}"
+            _print("" if args.json else f"{line}\n")
+    if args.json:
+        _print(msgspec.json.format(msgspec.json.encode({"device": device, "checks": checks})) + b"\n")
+    return _FINE if all(check.ok for check in checks) else _REGRESSED
 
 
 def _name(path: Path) -> str:

@@ -4,6 +4,7 @@ python benchmarks/trial run FOLDER       the trial; appends every verdict to FOL
 python benchmarks/trial show FOLDER      its tables again
 python benchmarks/trial record FOLDER    every sample that a rule could ask for
 python benchmarks/trial replay FOLDER    today's rules on those samples
+python benchmarks/trial --device=cuda    ten minutes on an accelerator
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+import on_device
 import parts
 import replay
 import tables
@@ -23,8 +25,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("command", choices=["run", "show", "record", "replay"])
-    parser.add_argument("folder", type=Path)
+    commands = ["run", "show", "record", "replay"]
+    parser.add_argument("command", choices=commands, nargs="?", default="run")
+    parser.add_argument("folder", type=Path, nargs="?", default=Path("build/trial"))
+    parser.add_argument("--device", help="run the short trial for an accelerator, such as cuda")
     parser.add_argument("--workloads", choices=SETS, default="tuning")
     parser.add_argument("--runs", type=int, default=5, help="of unchanged code, per condition")
     parser.add_argument("--parts", nargs="+", choices=parts.PARTS, default=list(parts.PARTS))
@@ -36,7 +40,9 @@ def main() -> None:
     elif args.command == "replay":
         replay.replay(trial.folder)
     else:
-        for part in args.parts if args.command == "run" else ():
+        if args.command == "run" and args.device:
+            on_device.run(trial, args.device)
+        for part in args.parts if args.command == "run" and not args.device else ():
             parts.PARTS[part](trial)
         tables.show(trial.folder / "runs.jsonl")
 

@@ -46,7 +46,7 @@ def show(log: Path) -> None:
         for run in runs if gate != "update" else ():
             for name, result in run["results"].items():
                 # A verdict that another gate gave says nothing of this one.
-                decided = result.get("compared_with", gate) == gate
+                decided = gate == "check" or result.get("compared_with", gate) == gate
                 verdicts[run["plan"][name]].append(result["verdict"] if decided else "unmeasured")
         unchanged = [run for run in runs if not any(run["plan"].values())]
         wall = f"{median(run['wall_s'] for run in unchanged):.1f} s" if unchanged else "-"

@@ -30,6 +30,7 @@ class Failure(Struct):
     whose: Whose
     reason: str
     fails: bool = False  # bad input, or a crash that the old side does not share
+    no_second_process: bool = False  # the device allows none, so the first one must decide
 
 
 class Sample(Struct):

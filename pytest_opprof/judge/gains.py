@@ -19,6 +19,9 @@ def without_false_gains(evidence: Evidence, times: list[Comparison]) -> list[Com
         if work.unawaited or newly_unseen or check_moved_work(evidence):
             remark = f"; that is no gain if {work.unseen or 'other threads'} now do the work"
             return replace(one, verdict="inconclusive", remark=remark, open=False)
+        if work.may_be_truncated:
+            remark = "; that is no gain if the file is truncated"
+            return replace(one, verdict="inconclusive", remark=remark, open=False)
         if mean and mean.verdict != "improved":
             return replace(one, verdict="unchanged", remark="; the mean time has not improved")
         return one

@@ -19,7 +19,7 @@ FAR_PAST_NOISE = math.log(2.5)
 
 def most_samples(evidence: Evidence, rules: Rules) -> int:
     """Of the kind that decides: pairs once there are any, and else processes."""
-    if evidence.same_file:
+    if evidence.same_file or any(one.no_second_process for one in evidence.failures):
         return 1
     if evidence.pairs:
         return rules.runs or _PAIRS

@@ -14,6 +14,7 @@ from pytest_opprof.model.units import format_us, plural
 
 # Nine in ten of the trial's pairs of equal code differ by less than 3%, and a few by far more.
 PAIR_NOISE = Noise(prior=0.025, weight=5)
+_DEVICE_NOISE = Noise(prior=0.01, weight=5)  # recorded steps' kernel times differ by far less
 _SLOWER_OUTSIDE = 2  # a shared core's fastest rounds seldom fall this far behind
 
 
@@ -23,7 +24,8 @@ def compare_pairs(
     limit = math.inf if tolerance is None else math.log1p(tolerance)
     pairs = evidence.pairs[1:] or evidence.pairs  # the one that raised the suspicion is no proof
     scores = [ratio_score(pair, metric) for pair in pairs]
-    estimate = mean_of(scores, PAIR_NOISE)
+    on_device = metric == "time_us" and pairs[0].new.device_us
+    estimate = mean_of(scores, _DEVICE_NOISE if on_device else PAIR_NOISE)
     new, old = [pair.new for pair in pairs], [pair.old for pair in pairs]
     # Turns cancel the machine's state and two medians do not, so the ratio gives the old time.
     baseline_us = median_us(new, metric) / math.exp(estimate.value)

@@ -62,7 +62,8 @@ def compare_samples(
         within = estimate.value <= limit and max(high, min(scaled)) <= max(limit, _SURELY_CAUGHT)
         undecided = slower or faster
     if (slower or faster) and enough:
-        remark = f", {limits.confirmation(taken)}"
+        why = limits.why_no_more(evidence)
+        remark = f", {limits.confirmation(taken)}" + (f": {why}" if why else "")
         return replace(found, verdict="regressed" if slower else "improved", remark=remark)
     if within:
         return replace(found, open=undecided)

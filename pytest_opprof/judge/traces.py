@@ -33,7 +33,12 @@ def judge_traces(
             evidence.notes.append(f"other hardware: {old.device_model} -> {new.device_model}")
     evidence.unmeasured_reason = unmeasured_reason
     tolerances = {} if tolerance is None else dict.fromkeys(("time_us", "wall_us"), tolerance)
-    return decide(evidence, Rules(tolerances={**tolerances})).result
+    result = decide(evidence, rules := Rules(tolerances={**tolerances})).result
+    # Such a list is valid, so it is refused only where its missing end could be the difference.
+    if old and (new.may_be_truncated or old.may_be_truncated) and result.verdict != "unchanged":
+        evidence.unmeasured_reason = "they differ, and a list has no closing bracket: is it truncated?"
+        return decide(evidence, rules).result
+    return result
 
 
 def _record(trace: Trace) -> tuple[Record, str | None, list[str], list[str]]:

@@ -54,7 +54,7 @@ def decide(evidence: Evidence, rules: Rules) -> Decision:
         store, result.fails = replace(record, samples=[]), rules.strict
         result.notes.append(f"the work is stored without a time: {BUSY_MACHINE}")
     elif store and (failure := evidence.failure("this side")):
-        result.fails = rules.strict
+        result.fails = rules.strict and not failure.no_second_process
         processes = plural(len(record.samples), "process", "processes")
         result.notes.append(f"the stored time comes from only {processes}: {failure.reason}")
     _fill_figures(result, evidence, found)

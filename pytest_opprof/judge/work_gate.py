@@ -10,7 +10,7 @@ from pytest_opprof.judge.evidence import Check, Rules
 from pytest_opprof.judge.varying_work import Means, compare_means, whole_range
 from pytest_opprof.model.metrics import COUNTS, METRICS
 from pytest_opprof.model.units import format_change, format_metric
-from pytest_opprof.model.work import Count, Work
+from pytest_opprof.model.work import Count, Rounding, Work
 
 
 def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
@@ -19,10 +19,11 @@ def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
     old, new = _counted_alike(old, new)
     for name, before, now in _comparable(old, new):
         tolerance = rules.tolerances.get(name, METRICS[name].tolerance)
-        if _grew(name, whole_range(name, old), whole_range(name, new), tolerance):
+        doubt = _rounding_bytes(name, old, new)
+        if _too_much(name, whole_range(name, old).high, whole_range(name, new).low - doubt, tolerance):
             checks.append(Check("regressed", name, _describe(name, before, now)))
         elif (means := compare_means(name, old, new)) and _too_much(
-            name, max(means.old, 0), means.new - means.doubt, tolerance
+            name, max(means.old, 0), means.new - means.doubt - doubt, tolerance
         ):
             checks.append(Check("regressed", name, _describe_means(name, means)))
     return checks
@@ -43,9 +44,16 @@ def find_mismatch(stored: Work, counted: Work) -> str | None:
         before, now = whole_range(name, stored), whole_range(name, counted)
         tolerance = METRICS[name].tolerance or 0.0
         differs = _grew(name, before, now, tolerance) or _grew(name, now, before, tolerance)
-        if differs and name != "recompiles":  # those depend on how many steps ran
+        # Those depend on how many steps ran, and on the blocks that were cached.
+        if differs and name != "recompiles" and not any(counted.rounding.get(name, ())):
             return _describe(name, before, now)
     return None
+
+
+def _rounding_bytes(name: str, old: Work, new: Work) -> int:
+    """How much growth may be the allocator's doing. More blocks than before are not."""
+    now = new.rounding.get(name, Rounding(0, 0))
+    return now.most_bytes if now.large_blocks <= old.rounding.get(name, now).large_blocks else 0
 
 
 def _grew(name: str, before: Count, now: Count, tolerance: float | None) -> bool:

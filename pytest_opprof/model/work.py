@@ -44,6 +44,13 @@ class Series(Struct):
     counts: dict[str, list[int]]  # memory that a step gives back is negative
 
 
+class Rounding(NamedTuple):
+    """CUDA's allocator may hand over a cached block that is larger than was asked for."""
+
+    large_blocks: int
+    most_bytes: int
+
+
 class Work(Struct, omit_defaults=True):
     counts: dict[str, Count]  # by metric; one that could not be counted is absent
     ops: list[Row] = []  # the operators that the user's code called, not their inner ones
@@ -62,6 +69,8 @@ class Work(Struct, omit_defaults=True):
     in_threads: dict[str, int] | None = None  # other threads' part of the counts; None is unknown
     unseen: str = ""  # who else worked during the steps, uncounted, such as "other processes"
     unawaited: bool = False  # other threads went on working after a step had ended
+    may_be_truncated: bool = False  # the trace file that it was read from
+    rounding: dict[str, Rounding] = {}  # by count
     host_leaks: list[Row] = []  # the lines behind host_retained_bytes
 
     def median(self, count: str) -> int | None:

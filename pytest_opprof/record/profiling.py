@@ -38,6 +38,7 @@ class Profiles:
         plan: Plan,
         stepper: Stepper | None = None,
         before_step: Callable[[], None] = lambda: None,
+        retries: int = 0,
     ) -> Steps[list[Trace]]:
         def between_steps() -> None:
             self._between_steps()
@@ -45,7 +46,7 @@ class Profiles:
             if plan.cold_cache:
                 self.device.flush_cache()
 
-        self.running = self.last = Profiler(plan, self.device, self._guard)
+        self.running = self.last = Profiler(plan, self.device, self._guard, retries)
         try:
             cycles = yield from self.last.run(stepper or self._stepper, between_steps)
         finally:
@@ -55,10 +56,10 @@ class Profiles:
     def retake_while_incomplete(self, plan: Plan, cycles: list[Trace]) -> Steps[list[Trace]]:
         """The first kernels of a profile are sometimes lost. Keeps the best attempt."""
         lost = sum(map(count_lost_in_steps, cycles))
-        for _ in range(_RETRIES):
+        for retries in range(1, _RETRIES + 1):
             if not lost or self._stepper.left < plan.scheduled_steps + MIN_ROUNDS:
                 break
-            again = yield from self.take(plan.without_handlers())
+            again = yield from self.take(plan.without_handlers(), retries=retries)
             if (now_lost := sum(map(count_lost_in_steps, again))) < lost:
                 cycles, lost = again, now_lost
         return cycles

@@ -11,13 +11,14 @@ from typing import Protocol
 import torch
 
 from pytest_opprof.record import dynamo, explain
-from pytest_opprof.record.devices import find_device
+from pytest_opprof.record.devices import find_device, traced_activities
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.explain.code import UserCode
 from pytest_opprof.record.first_steps import FirstSteps
 from pytest_opprof.record.later_steps import LaterSteps
 from pytest_opprof.record.plan import OTHER_THREADS, Plan, Recording, Unmeasurable
 from pytest_opprof.record.profiler.guard import ProfilerGuard
+from pytest_opprof.record.profiler.host import prime_profiler
 from pytest_opprof.record.profiler.ranges import emit_ranges
 from pytest_opprof.record.profiler.scheduled import OTHER_PROFILER
 from pytest_opprof.record.profiler.size import fit_to_size
@@ -64,6 +65,7 @@ class Recorder:
         thorough: bool = True,
         pace: Pace | None = Pacer.run,
         reference: Stepper | None = None,
+        wait_for_turn: Callable[[], None] = lambda: None,
     ) -> None:
         """Without `pace` nothing is timed. Without `profile`, only kernels are profiled.
 
@@ -77,6 +79,7 @@ class Recorder:
         self._profile = profile
         self._thorough = thorough
         self._pace = pace
+        self._wait_for_turn = wait_for_turn
         self._device = Device()
         self._first_steps = FirstSteps(plan, self.recording, host.guard)
         self._profiles = Profiles(stepper, self._device, host.guard, self._between_steps)
@@ -141,6 +144,11 @@ class Recorder:
         self._use(find_device(self.plan.device))
         if self._pace and (tracer := find_tracer()):
             raise Unmeasurable(f"{tracer} is slowing Python down; run without it")
+        guard = self._host.guard
+        if not (guard.primed or guard.running):
+            guard.primed = True
+            if activities := traced_activities():
+                prime_profiler(guard, activities)
         self._host.say("first steps")
         reserved = self.plan.scheduled_steps + (MIN_ROUNDS if self._pace else 0)
         threads = OtherThreads()
@@ -234,7 +242,7 @@ class Recorder:
         self._host.say("profiling the warm device")
         self._stepper.rewind()
         plan = self.plan.without_handlers()
-        cycles = yield from self._profiles.take(plan)
+        cycles = yield from self._profiles.take(plan, before_step=self._wait_for_turn)
         self.recording.warm_cycles = yield from self._profiles.retake_while_incomplete(plan, cycles)
 
     def _timed_pass(self, pace: Pace, clock: Clock) -> Steps[None]:

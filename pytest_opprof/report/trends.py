@@ -60,6 +60,10 @@ def _bencher(entries: list[_Entry]) -> Any:
     return document
 
 
+def _bencher_version_1(entries: list[_Entry]) -> Any:
+    return {label: [{"measures": measures}] for label, measures in _bencher(entries).items()}
+
+
 def _benchmark_action(entries: list[_Entry]) -> Any:
     return [
         {"name": f"{entry.label}: {name}", "unit": unit, "value": value}
@@ -68,7 +72,7 @@ def _benchmark_action(entries: list[_Entry]) -> Any:
     ]
 
 
-FORMATS = {"bencher": _bencher, "github-action-benchmark": _benchmark_action}
+FORMATS = {"bencher": _bencher, "bencher-v1": _bencher_version_1, "github-action-benchmark": _benchmark_action}
 
 
 def convert(path: Path, format: str) -> bytes:

@@ -4,6 +4,7 @@ STEP = "opprof::step"
 SITE = "opprof::site "
 PROFILER_STEP = "ProfilerStep#"
 PAUSED = "opprof::paused"
+PADDING = "opprof::padding"
 WAITING = "opprof::waiting for threads"
 # Stands for a launch in a trace that has no runtime calls to rely on.
 IMPLIED_LAUNCH = "torch_to_npu"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from pytest_opprof.trace.model import DEVICE_WORK, Event, Kind, Trace
@@ -22,7 +23,12 @@ def count_lost(host: Iterable[Event], device: Iterable[Event]) -> int:
     answered = {event.correlation for event in device if event.kind in DEVICE_WORK}
     lanes_busy_until_ns: dict[int, int] = {}
     lost = 0
-    launches = sorted(filter(starts_kernel, host), key=lambda e: (e.start_ns, -e.dur_ns))
+    launches = []
+    capturing = 0  # a launch then only adds its kernel to a graph
+    calls = (event for event in host if event.kind is Kind.LAUNCH)
+    for call in sorted(calls, key=lambda e: (e.start_ns, -e.dur_ns)):
+        capturing = max(0, capturing + ("BeginCapture" in call.name) - ("EndCapture" in call.name))
+        launches += [call] if starts_kernel(call) and not capturing else []
     for index, launch in enumerate(launches):
         # A runtime call may make a driver call, and the kernel then answers only one of them.
         if launch.start_ns < lanes_busy_until_ns.get(launch.lane, launch.start_ns):
@@ -35,13 +41,16 @@ def count_lost(host: Iterable[Event], device: Iterable[Event]) -> int:
 
 
 def count_lost_in_steps(trace: Trace) -> int:
-    """A step without any device work counts as one more."""
+    """Also by the steps themselves, since Ascend writes no launch for a kernel that it lost."""
     device = [event for event in trace.events if event.kind in DEVICE_WORK]
-    answered = {event.correlation for event in device}
-    launches = [event for event in trace.events if event.kind is Kind.LAUNCH]
+    answers = Counter(event.correlation for event in device if event.correlation)
+    host = [event for event in trace.events if event.kind in (Kind.LAUNCH, Kind.OP)]
     lost = 0
+    by_calls: dict[int, list[int]] = defaultdict(list)
     for step in (event for event in trace.events if event.kind is Kind.STEP):
-        own = [one for one in launches if step.start_ns <= one.start_ns <= step.end_ns]
+        own = [one for one in host if step.start_ns <= one.start_ns <= step.end_ns]
+        kernels = sum(answers[number] for number in {one.correlation for one in own})
         lost += count_lost(own, device)
-        lost += not any(one.correlation and one.correlation in answered for one in own)
-    return lost
+        by_calls[sum(one.kind is Kind.OP for one in own)].append(kernels)
+    short = sum(max(steps) - kernels for steps in by_calls.values() for kernels in steps)
+    return max(lost, short, not device)

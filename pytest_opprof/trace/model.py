@@ -87,4 +87,6 @@ class Trace(Struct):
     notes: list[str] = []  # what was left out or repaired, in plain words
     lanes_are_cores: bool = False  # and not streams, which share the device's cores
     has_all_detail: bool = True  # no operator, Python call or memory event was left out
+    damage: str = ""  # why its times may be too low, so that it cannot be compared
+    may_be_truncated: bool = False
     steps_apart: bool = False  # the time between steps is the recorder's own

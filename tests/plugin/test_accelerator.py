@@ -18,15 +18,7 @@ def gpu(project, monkeypatch):
     for name in ("fake_gpu", "fake_npu", "trace_samples"):
         shutil.copy(SUPPORT / f"{name}.py", project.path)
         monkeypatch.delitem(sys.modules, name, raising=False)
-    project.pytester.makeconftest("""
-        import fake_gpu, fake_time, pytest
-
-        def pytest_configure(config):
-            patch = pytest.MonkeyPatch()
-            config.add_cleanup(patch.undo)
-            fake_time.install(patch)
-            fake_gpu.install(patch)
-    """)
+    project.pytester.makeconftest("from fake_gpu import pytest_configure")
     return project
 
 
@@ -127,7 +119,7 @@ def test_a_profile_that_lost_kernels_is_retried(gpu, bad_profiles, verdict, prof
 def test_other_devices_are_found_and_gated(gpu, device):
     gpu.write(STEP)
     result = gpu.update(FAKE_DEVICE=device).only
-    time_us = pytest.approx(900, rel=0.01) if device == "mps" else 800
+    time_us = pytest.approx(900, rel=0.01) if device in ("mps", "hpu") else 800
     assert (result["device"], result["time_us"], result["peak_bytes"]) == (device, time_us, None)
     assert gpu.check(FAKE_DEVICE=device, SLOW=2).only["verdict"] == "regressed"
 
@@ -277,3 +269,80 @@ def test_the_device_that_holds_the_tensors_is_measured_and_its_cache_released(mo
     assert find_device(None).torch_name == "cuda:1"
     release_memory()
     assert released == [True]
+
+
+def test_a_cpu_test_first_leaves_the_gpu_traced(gpu):
+    gpu.write("""
+        from fake_gpu import kernel
+
+        def test_step(opprof):
+            opprof.measure(lambda: spend(100), name="a", device="cpu")
+            opprof.measure(lambda: kernel(300), name="b")
+    """)
+    assert gpu.check().results[1]["time_us"] == 300
+
+
+@pytest.mark.parametrize("schedule", ["", "warmup=0", "wait=1, repeat=2, skip_first=1"])
+def test_many_profiles_lose_no_kernel_of_a_step(gpu, schedule):
+    gpu.write(f"""
+        from fake_gpu import kernel
+
+        def test_step(opprof):
+            for number in range(12):
+                opprof.measure(lambda: kernel(300), name=str(number), max_steps=18, {schedule})
+    """)
+    assert {(one["time_us"], *one["notes"]) for one in gpu.check().results} == {(300,)}
+
+
+def test_a_project_that_was_ported_with_transfer_to_npu(gpu):
+    gpu.write(
+        STEP + '        opprof.measure(step, name="named", device="cuda")\n'
+        '        opprof.measure(torch.ones(4).neg, name="on the host", device="cpu")'
+    )
+    results = gpu.check(FAKE_DEVICE="npu", FAULT="transfer_to_npu").results
+    assert [(one["device"], one["kernel_count"]) for one in results] == [
+        *[("npu", 2)] * 2,
+        ("cpu", 1),
+    ]
+    assert not [note for one in results for note in one["notes"]]
+
+
+def test_a_kernel_whose_launch_is_not_recorded_counts_and_a_blocking_copy_is_a_sync(gpu):
+    gpu.write("""
+        from fake_gpu import kernel, runtime_call
+
+        def step():
+            kernel(300), kernel(500, call="none"), runtime_call("hipMemcpyWithStream")
+
+        def test_step(opprof):
+            opprof.measure(step, setup=lambda: kernel(9000, call="none"))
+    """)
+    result = gpu.check().only
+    assert (result["time_us"], result["kernel_count"], result["syncs"]) == (800, 2, 1)
+
+
+def test_a_pair_takes_its_profiled_steps_in_turns(gpu):
+    source = """
+        from fake_gpu import kernel
+
+        def step():
+            kernel(TIME_US)
+            if IN_REPLICA and torch.autograd._profiler_enabled():
+                open(os.environ["LOG"], "a").write("TIME_US ")
+
+        def test_step(opprof): opprof.measure(step, explain=False)
+    """
+    gpu.write(source.replace("TIME_US", "800"), "old/test_it.py")
+    gpu.write(source.replace("TIME_US", "801"))
+    gpu.check("test_it.py", "--opprof-against=old", LOG=gpu.path / "log")
+    last = (gpu.path / "log").read_text().split()[-6:]
+    assert [sorted(last[turn : turn + 2]) for turn in (0, 2, 4)] == [["800", "801"]] * 3
+
+
+def test_a_gpu_in_exclusive_mode_is_judged_by_its_one_process(gpu):
+    gpu.write(STEP)
+    run = gpu.update("--opprof-strict", runs=None, FAULT="exclusive")
+    assert (run.ret, run.only["stored"], "exclusive mode" in run.text) == (0, True, True)
+    gpu.write(STEP + "# edited")
+    result = gpu.check(runs=None, FAULT="exclusive", SLOW=2).only
+    assert (result["verdict"], "exclusive mode" in result["reason"]) == ("regressed", True)

@@ -10,6 +10,7 @@ import types
 from pathlib import Path
 
 import torch
+from torch.profiler import profiler as torch_profiler
 from trace_samples import flow, process, x
 
 ProfilerActivity = enum.Enum("ProfilerActivity", "CPU NPU")
@@ -17,7 +18,7 @@ seen_options = []
 
 
 def schedule(wait, active, warmup=0, repeat=0, skip_first=0, skip_first_wait=0):
-    return torch.profiler.schedule(
+    return torch_profiler.schedule(
         wait=wait, warmup=warmup, active=active, repeat=repeat, skip_first=skip_first
     )
 
@@ -41,7 +42,7 @@ class profile:
     ):
         assert activities == list(ProfilerActivity)
         seen_options.append(experimental_config)
-        self._host = torch.profiler.profile(
+        self._host = torch_profiler.profile(
             activities=[torch.profiler.ProfilerActivity.CPU],
             schedule=schedule,
             on_trace_ready=lambda _: on_trace_ready(self),
@@ -71,11 +72,13 @@ class profile:
 
         events = self._host.profiler.kineto_results.events()
         free_ns = max(event.start_ns() + event.duration_ns() for event in events)
-        for number, event in enumerate(events):
+        to_lose = 3  # the first that it records, for which it writes no flow either
+        for number, event in enumerate(sorted(events, key=lambda one: one.start_ns())):
             ts, name = stamp(event.start_ns()), event.name()
             is_launch = name.startswith("fake launch")
             yield x("aten::mm" if is_launch else name, "cpu_op", ts, event.duration_ns() / 1000)
-            if is_launch and os.environ.get("FAULT") != "no kernels":
+            to_lose -= is_launch
+            if is_launch and to_lose < 0 and os.environ.get("FAULT") != "no kernels":
                 time_us, start = float(name.split()[2]), stamp(free_ns)
                 yield x("MatMul", None, start, time_us, pid=8, tid=2, **{"Task Type": "AI_CORE"})
                 yield from flow("async_npu", number, (100, 100, ts), (8, 2, start))
@@ -86,3 +89,10 @@ class profile:
 def install(patch):
     patch.setitem(sys.modules, "torch_npu", types.ModuleType("torch_npu"))
     patch.setitem(sys.modules, "torch_npu.profiler", sys.modules[__name__])
+    if os.environ.get("FAULT") == "transfer_to_npu":
+        patch.setitem(sys.modules, "torch_npu.contrib.transfer_to_npu", types.ModuleType("port"))
+        for name, function in vars(torch.npu).items():
+            patch.setattr(torch.cuda, name, function)
+        patch.setattr(torch.profiler, "profile", profile)
+        patch.setattr(torch.profiler, "schedule", schedule)
+        patch.setattr(torch.profiler.ProfilerActivity, "CPU", ProfilerActivity.CPU)

@@ -8,7 +8,7 @@ import pytest
 import pytest_opprof
 
 ROOT = Path(pytest_opprof.__file__).parent
-LAYERS = {"model", "trace", "record", "analysis", "judge", "store", "report", "runner"}
+LAYERS = {"model", "trace", "record", "analysis", "judge", "store", "report", "runner", "doctor"}
 MAY_IMPORT = {
     "model": set(),
     "trace": set(),
@@ -17,9 +17,10 @@ MAY_IMPORT = {
     "judge": {"analysis", "model", "trace"},
     "store": {"model"},
     "report": {"judge", "analysis", "model", "trace"},
-    "runner": LAYERS | {"pytest", "_pytest", "xdist"},
+    "doctor": {"store", "model", "pytest", "torch"},  # the last two in the tests that it copies
+    "runner": LAYERS - {"doctor"} | {"pytest", "_pytest", "xdist"},
     "plugin.py": {"runner", "pytest"},
-    "cli.py": {"report", "judge", "analysis", "model", "trace"},
+    "cli.py": {"doctor", "report", "judge", "analysis", "model", "trace"},
     "__init__.py": {"runner", "analysis"},
 }
 GUARDED = LAYERS | {"torch", "torch_npu", "pytest", "_pytest", "xdist", "plugin", "cli"}

@@ -137,6 +137,8 @@ def test_trends_follow_the_documented_formats_and_leave_out_what_was_not_measure
             "allocated-bytes": {"value": 256},
         }
     }
+    ((label, measures),) = convert("bencher").items()
+    assert convert("bencher-v1") == {label: [{"measures": measures}]}
     rows = convert("github-action-benchmark")
     assert rows[0] == {"name": "test_it.py::test_step (mm): time", "unit": "us", "value": time_us}
     assert [set(row) for row in rows] == [{"name", "unit", "value"}] * 4

@@ -9,6 +9,7 @@ from statistics import median_low
 
 from msgspec import Struct
 
+from pytest_opprof.analysis.work.memory import live_at_peak, rounding
 from pytest_opprof.analysis.work.operators import tabulate
 from pytest_opprof.analysis.work.rows import per_step
 from pytest_opprof.analysis.work.steps import Step, split_steps, sync_finder
@@ -36,7 +37,12 @@ class Counted(Struct):
 
 def count_work(cycles: Sequence[Trace], *, has_kernels: bool, has_memory: bool) -> Counted:
     by_cycle = [split_steps(trace) for trace in cycles]
-    return count_steps(by_cycle, has_kernels=has_kernels, has_memory=has_memory)
+    counted = count_steps(by_cycle, has_kernels=has_kernels, has_memory=has_memory)
+    if has_memory and cycles[-1].device == "cuda":
+        blocks = counted.steps[-1].allocations
+        both = {"allocated_bytes": rounding(blocks), "peak_bytes": rounding(live_at_peak(blocks))}
+        counted.work.rounding = both
+    return counted
 
 
 def count_steps(by_cycle: list[list[Step]], *, has_kernels: bool, has_memory: bool) -> Counted:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pytest_opprof.analysis.intervals import span_ns
-from pytest_opprof.analysis.work.counting import Counted, count_steps
+from pytest_opprof.analysis.work.counting import Counted, IncompleteProfile, count_steps
 from pytest_opprof.analysis.work.steps import Step, split_steps, whole_as_step
 from pytest_opprof.model.timing import Timing
 from pytest_opprof.trace.model import DEVICE_WORK, Kind, Trace
@@ -15,6 +15,8 @@ _SLIGHT_SHARE = 0.01
 
 def count_trace(trace: Trace) -> tuple[Counted, Timing]:
     """Raises IncompleteProfile if no step of it can be trusted."""
+    if trace.damage:
+        raise IncompleteProfile(f"the file is damaged: {trace.damage}; export it again")
     on_device = trace.device != "cpu"
     steps = split_steps(trace)
     # The profiler opens one more step than was run.
@@ -40,6 +42,7 @@ def count_trace(trace: Trace) -> tuple[Counted, Timing]:
         if not on_device:
             del counts["kernel_count"]
     counted.notes[:0] = notes
+    counted.work.may_be_truncated = trace.may_be_truncated
     wall_us = [max(time_ns, 1) / 1000 for time_ns in _paces_ns(counted.steps)]
     idle = [0.0] * len(wall_us)
     return counted, Timing(wall_us, idle, list(idle), device_us=counted.device_us)

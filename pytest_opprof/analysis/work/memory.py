@@ -6,7 +6,11 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+from pytest_opprof.model.work import Rounding
 from pytest_opprof.trace.model import Allocation, Event
+
+# In CUDACachingAllocator.cpp, a block over this size is split only if over this much is left.
+_LARGE_BYTES = 1 << 20
 
 
 class Ledger:
@@ -36,3 +40,8 @@ def still_live(allocations: Sequence[Allocation]) -> list[Allocation]:
 def live_at_peak(allocations: Sequence[Allocation]) -> list[Allocation]:
     held_bytes = list(accumulate((one.size_bytes for one in allocations), initial=0))
     return still_live(allocations[: held_bytes.index(max(held_bytes))])
+
+
+def rounding(blocks: Iterable[Allocation]) -> Rounding:
+    sizes = [one.size_bytes for one in blocks if one.size_bytes > _LARGE_BYTES]
+    return Rounding(len(sizes), sum(min(size - _LARGE_BYTES, _LARGE_BYTES) for size in sizes))

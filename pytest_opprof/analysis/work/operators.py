@@ -31,11 +31,12 @@ class Tables(Struct):
 
 def tabulate(step: Step, *, on_device: bool) -> Tables:
     roots = nest(step.host)
+    several_threads = len({root.event.lane for root in roots}) > 1
     costs = _Costs(step, on_device)
     calls = [row for root in roots for row in _user_calls(root, costs)]
     flops = [count_flops(root) for root in roots]
     regions = [
-        costs.row(node)
+        costs.row(_with_other_threads(node, roots) if several_threads else node)
         for root in roots
         for node in root.walk()
         if node.event.kind is Kind.REGION and not is_compiled(node.event)
@@ -49,6 +50,19 @@ def tabulate(step: Step, *, on_device: bool) -> Tables:
         flops=sum(one.total for one in flops),
         uncounted={name for one in flops for name in one.uncounted},
     )
+
+
+def _with_other_threads(region: Node, roots: list[Node]) -> Node:
+    """On a device, backward runs on a thread of its own."""
+    own = region.event
+    beside = [
+        root
+        for root in roots
+        if root.event.lane != own.lane
+        and own.start_ns <= root.event.start_ns
+        and root.event.end_ns <= own.end_ns
+    ]
+    return Node(own, region.children + beside)
 
 
 def _user_calls(node: Node, costs: _Costs) -> Iterator[Row]:

@@ -13,6 +13,7 @@ from pytest_opprof.trace.model import DEVICE_WORK, Allocation, Event, Kind, Trac
 
 WHOLE_TRACE = "the whole trace"
 _HOST = (Kind.OP, Kind.REGION, Kind.LAUNCH)
+_BLOCKING_COPIES = ("hipMemcpyWithStream", "hipMemcpy", "cudaMemcpy")
 
 
 class Step(Struct):
@@ -37,7 +38,9 @@ def sync_finder(step: Step) -> Callable[[Event], bool]:
     if step.device and any(
         e.kind is Kind.LAUNCH and e.name != labels.IMPLIED_LAUNCH for e in step.host
     ):
-        return lambda event: event.kind is Kind.LAUNCH and "Synchronize" in event.name
+        return lambda event: event.kind is Kind.LAUNCH and (
+            "Synchronize" in event.name or event.name in _BLOCKING_COPIES
+        )
     return lambda event: event.name == "aten::_local_scalar_dense"
 
 
@@ -75,6 +78,8 @@ def split_steps(trace: Trace) -> list[Step]:
             step.host.append(event)
             if event.correlation:
                 launched_in[event.correlation] = step
+    if trace.steps_apart:
+        launched_in |= _without_launch_rows(trace, steps)
     for event in trace.events:
         if event.kind in DEVICE_WORK and (step := launched_in.get(event.correlation)):
             step.device.append(event)
@@ -98,3 +103,21 @@ def split_steps(trace: Trace) -> list[Step]:
         elif (index := in_cycle.index(allocation.at_ns)) is not None:
             steps[index].retained_bytes += allocation.size_bytes
     return steps
+
+
+def _without_launch_rows(trace: Trace, steps: list[Step]) -> dict[int, Step]:
+    """Kineto leaves out some kinds of launch, and a device's clock is too far off to go by.
+
+    Runtime calls are numbered in order, and we synchronise just before and after each step.
+    """
+    calls = [event for event in trace.events if event.kind is Kind.LAUNCH and event.correlation > 0]
+    work = {event.correlation for event in trace.events if event.kind in DEVICE_WORK}
+    unclaimed = work - {event.correlation for event in calls} - {0}
+    found = {}
+    for step in steps if unclaimed else ():
+        before = [call.correlation for call in calls if call.start_ns < step.range.start_ns]
+        after = [call.correlation for call in calls if call.start_ns > step.range.end_ns]
+        if before and after:
+            first, last = max(before), min(after)
+            found |= {number: step for number in unclaimed if first < number < last}
+    return found

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import gc
+import sys
 from contextlib import suppress
+from typing import Any
 
 import torch
 
-from pytest_opprof.record.devices.accelerator import Accelerator
+from pytest_opprof.record.devices.accelerator import Accelerator, activities_for
 from pytest_opprof.record.devices.ascend import Ascend
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.devices.cuda import Cuda
+from pytest_opprof.record.devices.hpu import Hpu
 from pytest_opprof.record.devices.mps import Mps
 from pytest_opprof.record.plan import Unmeasurable
 from pytest_opprof.record.private import third_party_backend
 
-_FAMILIES: dict[str, type[Accelerator]] = {"cuda": Cuda, "npu": Ascend}
+_FAMILIES: dict[str, type[Accelerator]] = {"cuda": Cuda, "npu": Ascend, "hpu": Hpu}
 
 
 def find_device(name: str | None) -> Device:
@@ -25,6 +28,8 @@ def find_device(name: str | None) -> Device:
             return _FAMILIES.get(types[0], Accelerator)(types[0])
         return Mps() if Mps.in_use() else Device()
     type, _, index = name.partition(":")
+    if type == "cuda" and _cuda_means_npu():
+        type = "npu"
     if type == "cpu":
         return Device()
     if type == "mps":
@@ -33,6 +38,12 @@ def find_device(name: str | None) -> Device:
     elif _count(type) > int(index or 0):
         return _FAMILIES.get(type, Accelerator)(type, int(index) if index else None)
     raise Unmeasurable(f"device {name!r} is not available here; skip the test where it is absent")
+
+
+def traced_activities() -> list[Any]:
+    """Those of a device that torch's own profiler could trace here, or none."""
+    types = () if _cuda_means_npu() else ("cuda", "xpu", "mtia", third_party_backend())
+    return next((activities_for(one) for one in types if one != "npu" and _count(one)), [])
 
 
 def release_memory() -> None:
@@ -44,8 +55,13 @@ def release_memory() -> None:
             getattr(getattr(torch, type), "empty_cache", bool)()
 
 
+def _cuda_means_npu() -> bool:
+    """That module copies torch.npu over torch.cuda."""
+    return "torch_npu.contrib.transfer_to_npu" in sys.modules
+
+
 def _initialised() -> list[str]:
-    types = dict.fromkeys(("cuda", "xpu", "npu", "hpu", "mtia", third_party_backend()))
+    types = dict.fromkeys(("npu", "cuda", "xpu", "hpu", "mtia", third_party_backend()))
     return [one for one in types if getattr(getattr(torch, one, None), "is_initialized", bool)()]
 
 

@@ -1,4 +1,4 @@
-"""Any device that torch.profiler traces: XPU, MTIA, HPU and third-party backends."""
+"""Any device that torch.profiler traces: XPU, MTIA and third-party backends."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import os
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity
 
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.plan import Unmeasurable
+from pytest_opprof.record.profiler.original import ACTIVITIES
 from pytest_opprof.trace.launches import starts_kernel
 from pytest_opprof.trace.model import DEVICE_WORK, Kind, Trace
 
@@ -30,6 +30,7 @@ class Accelerator(Device):
         self.type = type
         self._module: Any = getattr(torch, type)
         self._index: int = _index_in_use(self._module) if index is None else index
+        self._spare: torch.Tensor | None = None
         self._has_clock = hasattr(self._module, "clock_rate")
         # Some backends have one device per process, and take no argument.
         takes_device = inspect.signature(self._module.synchronize).parameters
@@ -58,11 +59,17 @@ class Accelerator(Device):
 
     @property
     def activities(self) -> list[Any]:
-        own = getattr(ProfilerActivity, self.type.upper(), ProfilerActivity.PrivateUse1)
-        return [ProfilerActivity.CPU, own]
+        return activities_for(self.type)
 
     def synchronize(self) -> None:
         self._module.synchronize(*self._which)
+
+    def launch_spare_kernels(self, count: int) -> None:
+        if self._spare is None:
+            with torch.inference_mode(False):
+                self._spare = torch.zeros(1).to(self.torch_name)
+        for _ in range(count):
+            self._spare.neg_()
 
     def clock_mhz(self) -> int | None:
         try:
@@ -97,6 +104,10 @@ class Accelerator(Device):
             f"the profiler recorded nothing from {self.type}, which this process uses; for a CPU "
             'test, set device="cpu"'
         )
+
+
+def activities_for(type: str) -> list[Any]:
+    return [ACTIVITIES["CPU"], ACTIVITIES.get(type.upper(), ACTIVITIES["PrivateUse1"])]
 
 
 def _index_in_use(module: Any) -> int:

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity
 
+from pytest_opprof.record.profiler import original
 from pytest_opprof.record.profiler.events import read_profile, with_exportable_stacks
 from pytest_opprof.trace.model import Trace
 
@@ -39,15 +39,15 @@ class Device:
 
     @property
     def activities(self) -> list[Any]:
-        return [ProfilerActivity.CPU]
+        return [original.ACTIVITIES["CPU"]]
 
     def profile(
         self, schedule: Mapping[str, int], options: Mapping[str, Any], ready: Callable[[Any], None]
     ) -> AbstractContextManager[Any]:
         """A profiler with a `step()`, which it passes to `ready` after each cycle."""
-        return torch.profiler.profile(
+        return original.profile(
             activities=self.activities,
-            schedule=torch.profiler.schedule(**schedule),
+            schedule=original.schedule(**schedule),
             **{**with_exportable_stacks(options), "on_trace_ready": ready},
         )
 
@@ -57,6 +57,9 @@ class Device:
 
     def synchronize(self) -> None:
         """Waits for all queued work."""
+
+    def launch_spare_kernels(self, count: int) -> None:
+        """Tiny ones, for a profiler that loses its first few."""
 
     def clock_mhz(self) -> int | None:
         return None
@@ -77,6 +80,6 @@ class Device:
 
 def profiler_options() -> list[str]:
     """What `perf(profiler={...})` may hold on this version of torch."""
-    accepted = inspect.signature(torch.profiler.profile).parameters
+    accepted = inspect.signature(original.profile).parameters
     # A post-processing timeout would silently cut the events short.
     return sorted(set(accepted) - {"schedule", "activities", "post_processing_timeout_s"})

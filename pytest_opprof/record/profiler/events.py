@@ -6,6 +6,7 @@ JSON. They are undocumented, so this is the only file that touches them.
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,16 @@ import torch
 
 from pytest_opprof.trace.categories import kind_of
 from pytest_opprof.trace.model import Allocation, Event, Inputs, Kind, Lane, Trace
+
+# Kineto calls a runtime function that it does not know "INVALID".
+_RUNTIME_CALL = re.compile(r"(cu|cuda|hip|ur|ze[a-z]?)[A-Z]\w*|INVALID")
+_CUPTI_OVERHEADS = frozenset(
+    {
+        *("Unknown", "Unrecognized", "Driver Compiler", "Buffer Flush", "Instrumentation"),
+        *("Resource", "Runtime Triggered Module Loading", "Lazy Function Loading"),
+        *("Command Buffer Full", "Activity Buffer Request", "UVM Activity Init"),
+    }
+)
 
 
 def with_exportable_stacks(options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -116,7 +127,9 @@ def _kind(raw: Any, name: str, on_device: bool) -> Kind:
         if name.endswith(" Sync") or name == "Stream Wait Event":
             return Kind.OTHER
         return {"Memcpy": Kind.COPY, "Memset": Kind.FILL}.get(name[:6], Kind.KERNEL)
-    if "::" not in name and name.startswith(("cu", "hip", "ur")):
+    if name in _CUPTI_OVERHEADS:
+        return Kind.OTHER
+    if _RUNTIME_CALL.fullmatch(name):
         return Kind.LAUNCH
     return Kind.PYTHON if ".py(" in name or name.startswith(("<", "nn.Module: ")) else Kind.OP
 

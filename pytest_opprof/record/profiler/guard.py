@@ -8,12 +8,15 @@ private functions through which every profiler starts and stops.
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.autograd.profiler as autograd_profiler
+
+from pytest_opprof.record.profiler.original import own_activities
 
 _STARTS = ("_prepare_profiler", "_enable_profiler")
 _STOPS = ("_disable_profiler",)
@@ -22,13 +25,16 @@ _STOPS = ("_disable_profiler",)
 class ProfilerGuard:
     def __init__(self) -> None:
         self.starts = 0
+        #: How many profiles this process has prepared, ours included.
+        self.profiles = 0
         #: Called just before another profiler starts, so that ours can stop first.
         self.give_way: Callable[[], None] | None = None
+        self.primed = False
         self._running = False
         self._ours = False
         self._originals = {name: getattr(autograd_profiler, name) for name in _STARTS + _STOPS}
         for name, original in self._originals.items():
-            setattr(autograd_profiler, name, self._watch(original, starts=name in _STARTS))
+            setattr(autograd_profiler, name, self._watch(original, name))
 
     def close(self) -> None:
         for name, original in self._originals.items():
@@ -45,15 +51,20 @@ class ProfilerGuard:
 
     @contextmanager
     def ours(self) -> Iterator[None]:
+        """Around each of our calls to a profiler."""
         before, self._ours = self._ours, True
         try:
-            yield
+            with own_activities(), warnings.catch_warnings(action="ignore"):
+                yield
         finally:
             self._ours = before
 
-    def _watch(self, original: Callable[..., Any], *, starts: bool) -> Callable[..., Any]:
+    def _watch(self, original: Callable[..., Any], name: str) -> Callable[..., Any]:
+        starts = name in _STARTS
+
         @functools.wraps(original)
         def watched(*args: Any, **kwargs: Any) -> Any:
+            self.profiles += name == _STARTS[0]
             if self._ours:
                 return original(*args, **kwargs)
             if starts:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-
-import torch
+from typing import Any
 
 from pytest_opprof.record.dynamo import compiler_left_unimported
 from pytest_opprof.record.private import visible_custom_ops
+from pytest_opprof.record.profiler import original
 from pytest_opprof.record.profiler.events import read_profile
 from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.profiler.quiet import quiet_profiler_logs
@@ -17,7 +17,7 @@ from pytest_opprof.trace.model import Trace
 
 __tracebackhide__ = True
 
-_HOST = [torch.profiler.ProfilerActivity.CPU]
+_HOST = [original.ACTIVITIES["CPU"]]
 
 
 class HostProfile:
@@ -25,7 +25,8 @@ class HostProfile:
         self._guard = guard
         self._starts = guard.starts
         self._running = ExitStack()
-        self._profile = torch.profiler.profile(activities=_HOST, record_shapes=True)
+        with guard.ours():
+            self._profile = original.profile(activities=_HOST, record_shapes=True)
 
     def __enter__(self) -> HostProfile:
         with self._our_call():
@@ -53,6 +54,14 @@ class HostProfile:
 
     @contextmanager
     def _our_call(self) -> Iterator[None]:
-        no_warnings = warnings.catch_warnings(action="ignore")
-        with self._guard.ours(), compiler_left_unimported(), quiet_profiler_logs(), no_warnings:
+        with self._guard.ours(), compiler_left_unimported(), quiet_profiler_logs():
             yield
+
+
+def prime_profiler(guard: ProfilerGuard, activities: list[Any]) -> None:
+    """From torch 2.13, a process whose first profile leaves the device out can never trace it."""
+    with guard.ours(), compiler_left_unimported(), quiet_profiler_logs():
+        profile = original.profile(activities=activities)
+        with profile:
+            # Or stopping would synchronise the device, and so take memory on it.
+            setattr(profile.profiler, "use_device", None)  # noqa: B010 - it is typed as optional

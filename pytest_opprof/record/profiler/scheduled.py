@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch.profiler import record_function
 
 from pytest_opprof.record.devices.base import Device
@@ -25,6 +24,7 @@ from pytest_opprof.trace.model import Kind, Trace
 
 __tracebackhide__ = True
 
+_SPARE_KERNELS = 8  # reports tell of a few lost kernels, and each retry doubles these
 OTHER_PROFILER = (
     "another profiler was running, and torch allows one at a time. Remove it, or pass its "
     "options through perf(profiler={...})"
@@ -32,7 +32,8 @@ OTHER_PROFILER = (
 
 
 class Profiler:
-    def __init__(self, plan: Plan, device: Device, guard: ProfilerGuard) -> None:
+    def __init__(self, plan: Plan, device: Device, guard: ProfilerGuard, retries: int = 0) -> None:
+        self._retries = retries
         self._plan = plan
         self._device = device
         self._guard = guard
@@ -49,12 +50,14 @@ class Profiler:
         if self._guard.running:
             raise Unmeasurable(OTHER_PROFILER)
         python_profiler = sys.getprofile()
+        self._device.launch_spare_kernels(1)  # whatever that allocates must be older
         with quiet_profiler_logs(), visible_custom_ops():
             try:
                 with self._our_call():
                     profile = self._profile = self._running.enter_context(self._create())
                 self._guard.give_way = self._stop
-                for _ in range(self._plan.scheduled_steps):
+                for number in range(self._plan.scheduled_steps):
+                    self._pad(number)
                     stepper.prepare()
                     between_steps()
                     self._device.synchronize()
@@ -97,7 +100,7 @@ class Profiler:
         if toggle is None or not self._guard.collecting:
             yield
             return
-        cpu = [torch.profiler.ProfilerActivity.CPU]
+        cpu = self._device.activities[:1]
         with self._our_call():
             toggle(False, cpu)
         try:
@@ -106,6 +109,20 @@ class Profiler:
             if not self._stopped:
                 with self._our_call():
                     toggle(True, cpu)
+
+    def _pad(self, step: int) -> None:
+        """Gives the profiler kernels to lose, ahead of the steps' own.
+
+        With some versions of CUPTI, a process's nth profile loses its first n kernels. Ascend can
+        lose the first ones that it records.
+        """
+        plan = self._plan
+        since_first = step - plan.skip_first + plan.wait * bool(plan.skip_first_wait)
+        place = since_first % (plan.wait + plan.warmup + plan.active) - plan.wait
+        count = self._guard.profiles * (place == 0) + _SPARE_KERNELS * (place == plan.warmup)
+        if count and step >= plan.skip_first and self._device.has_kernels:
+            with record_function(labels.PADDING):
+                self._device.launch_spare_kernels(count << self._retries)
 
     def _create(self) -> AbstractContextManager[Any]:
         options = {"record_shapes": True, "profile_memory": True, **self._plan.profiler}
@@ -116,6 +133,7 @@ class Profiler:
             return
         try:
             trace = self._device.read(profile)
+            _drop_padding(trace)
             _name_steps(trace)
             mark_graph_breaks(trace)
             self._cycles.append(trace)
@@ -135,9 +153,23 @@ class Profiler:
     def _our_call(self) -> Iterator[None]:
         # The user's handler runs in here too, and may want the compiler.
         spare = nullcontext if "on_trace_ready" in self._plan.profiler else compiler_left_unimported
-        with self._guard.ours(), warnings.catch_warnings(), spare():
-            warnings.simplefilter("ignore")
+        with self._guard.ours(), spare():
             yield
+
+
+def _drop_padding(trace: Trace) -> None:
+    for padding in [e for e in trace.events if e.name == labels.PADDING and e.kind is Kind.REGION]:
+        inside = [
+            event
+            for event in trace.events
+            if event.lane == padding.lane and padding.start_ns <= event.start_ns < padding.end_ns
+        ]
+        dropped, launched = set(map(id, inside)), {event.correlation for event in inside} - {0}
+        trace.events = [
+            event
+            for event in trace.events
+            if id(event) not in dropped and event.correlation not in launched
+        ]
 
 
 def _name_steps(trace: Trace) -> None:

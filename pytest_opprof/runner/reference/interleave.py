@@ -47,14 +47,13 @@ def run_pair(
                 break
             for slot in order.sample(slots, len(slots)):
                 replies[slot] = pool.ask(slot, turn, timeout_s)
-        done = {}
-        for slot, reply in replies.items():
-            # Without this side, the old one's time can still be set against the first process's.
-            finish = Finish(time_alone=turn is None and slot != slots[0])
-            reply = reply if isinstance(reply, Done) else pool.ask(slot, finish, timeout_s)
-            assert isinstance(reply, Done)
-            done[slot] = reply
-        return done
+        # On a device, the profiled steps that follow are taken in turns as well.
+        while unfinished := [slot for slot in slots if not isinstance(replies[slot], Done)]:
+            for slot in order.sample(unfinished, len(unfinished)):
+                # Without this side, the old one's time can be set against the first process's.
+                finish = Finish(time_alone=turn is None and slot != slots[0])
+                replies[slot] = pool.ask(slot, finish, timeout_s)
+        return {slot: reply for slot, reply in replies.items() if isinstance(reply, Done)}
 
 
 def _all_waiting(replies: Mapping[Slot, Reply]) -> list[Waiting]:

@@ -78,6 +78,7 @@ class ReplicaMeasurer(Measurer):
             thorough=self._request.thorough,
             pace=None if self._work_only else functools.partial(self._pace, asked),
             reference=reference,
+            wait_for_turn=self._wait_for_turn,
         )
         yield from self._record(asked.name, recorder)
 
@@ -89,6 +90,11 @@ class ReplicaMeasurer(Measurer):
         own = self.measured[name].figures if name in self.measured else {}
         parents = self._asked[name].figures if name in self._asked else {}
         return {**parents, **own}, "only one side has this measurement"
+
+    def _wait_for_turn(self) -> None:
+        """Before each step that gives device time, since a device's clock drifts too."""
+        if self._request.in_turns:
+            self._wait(Waiting(1))
 
     def _pace(self, asked: MeasurementRequest, pacer: Pacer) -> Steps[None]:
         pacer.may_be_uneven = asked.uneven

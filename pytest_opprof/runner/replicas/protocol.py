@@ -55,7 +55,7 @@ class Turn(Struct, tag=True):
 
 
 class Finish(Struct, tag=True):
-    """No more turns: run the rest of the test."""
+    """No more timed turns: go on with the test."""
 
     time_alone: bool = False
 

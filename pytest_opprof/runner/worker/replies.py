@@ -12,9 +12,14 @@ from pytest_opprof.runner.worker.measured import Measured
 from pytest_opprof.runner.worker.pending import PendingVerdict
 from pytest_opprof.store.folder import RECORD_AGAIN
 
+_DEVICE_TAKEN = "busy or unavailable"  # in the text of cudaErrorDevicesUnavailable
+
 
 def from_this_side(one: PendingVerdict, done: Done) -> Sample:
     measured, reason = _find(one, done)
+    if measured is None and _DEVICE_TAKEN in f"{done.lost} {reason}":
+        reason = "the device is in exclusive mode, which allows no second process"
+        return Sample(failure=Failure("this side", reason, no_second_process=True))
     if measured is None:
         reason = done.lost or f"in a replica {reason}"
         return Sample(failure=Failure("this side", f"{reason}. perf(runs=1) does without replicas"))
@@ -61,6 +66,8 @@ def from_both_sides(one: PendingVerdict, this: Done, old: Done, run: Run) -> Sam
     if ours.alone and theirs.alone:
         pair = Pair(ours.alone, theirs.alone)
         return replace(ours, alone=None, pair=pair, old_record=theirs.old_record)
+    if ours.failure and ours.failure.no_second_process:
+        return ours
     if this.crashed and not (old.lost or old.failure):
         reason = f"{this.lost} on this side, and not with the old code"
         return Sample(failure=Failure("this side", reason, fails=True))

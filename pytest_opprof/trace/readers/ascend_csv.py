@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import itertools
@@ -27,18 +26,15 @@ _COLUMNS = {
 }
 _NUMBER = re.compile(r"(\d+)(?:[.,](\d*))?([eE][+-]?\d{1,3})?")
 _SPREADSHEET_DIGITS = 15
+_MOST_LINES_TO_HEADER = 100  # people add a title, notes and empty rows above it
+_NO_STEP = ("", "n/a", "nan")
 
 
 def read(chunks: Iterator[bytes]) -> Trace:
     lines = _lines(chunks)
-    first = next(lines)
-    if first.startswith("sep="):  # a spreadsheet's hint
-        first = next(lines, "")
-    delimiter = max(",;\t", key=first.count)
-    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+    above, delimiter, header, columns = _find_header(lines)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
     try:
-        header = [title.strip().lower() for title in next(reader, [])]
-        columns = _find_columns(header)
         table = _Table()
         for cells in reader:
             if not any(cell.strip() for cell in cells):
@@ -49,33 +45,49 @@ def read(chunks: Iterator[bytes]) -> Trace:
                 )
             table.add({key: cells[index].strip() for key, index in columns.items()})
     except (csv.Error, ValueError) as error:
-        raise BadTrace(f"line {reader.line_num} of the table: {error}") from None
+        raise BadTrace(f"line {above + reader.line_num} of the table: {error}") from None
     return table.finish()
 
 
 def _lines(chunks: Iterator[bytes]) -> Iterator[str]:
     pending = ""
-    for text in codecs.iterdecode(chunks, "utf-8", errors="replace"):
-        *whole, pending = io.StringIO(pending + text, newline="").readlines()
+    for chunk in chunks:
+        *whole, pending = io.StringIO(pending + chunk.decode(), newline="").readlines()
         yield from whole
         if len(pending) > MAX_ROW_BYTES:
             break
     yield pending[:MAX_ROW_BYTES]
 
 
-def _find_columns(header: list[str]) -> dict[str, int]:
-    columns = {
-        key: header.index(title)
-        for key, titles in _COLUMNS.items()
-        for title in titles
-        if title in header
-    }
-    if not {"name", "start", "duration"} <= columns.keys():
-        raise BadTrace(
-            "it is neither Chrome trace JSON nor a kernel table with Name, Start Time(us) and "
-            "Duration(us); of Ascend's files, use trace_view.json or kernel_details.csv"
-        )
-    return columns
+def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str], dict[str, int]]:
+    """Its line number, its separator, its titles, and the columns that matter."""
+    for number, line in enumerate(itertools.islice(lines, _MOST_LINES_TO_HEADER), 1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter), [])
+            header = [_plain(title) for title in cells]
+            columns = {
+                key: header.index(_plain(title))
+                for key, titles in _COLUMNS.items()
+                for title in titles
+                if _plain(title) in header
+            }
+            if {"name", "start", "duration"} <= columns.keys():
+                return number, delimiter, header, columns
+    raise BadTrace(
+        "it is neither Chrome trace JSON nor a kernel table with Name, Start Time(us) and "
+        f"Duration(us) in its first {_MOST_LINES_TO_HEADER} lines; of Ascend's files, use "
+        "trace_view.json or kernel_details.csv"
+    )
+
+
+def _plain(title: str) -> str:
+    return re.sub(r"[\s_\"]", "", title).lower()
+
+
+def _whole_number(text: str) -> str | None:
+    """A spreadsheet or a data frame may have made it a float."""
+    found = re.fullmatch(r"(\d+)(?:[.,]0*)?", text)
+    return found[1] if found else None
 
 
 def _time_us(text: str, what: str) -> Decimal:
@@ -103,16 +115,18 @@ class _Table:
         self._rounded &= start_us.adjusted() >= 12 and len(digits) <= _SPREADSHEET_DIGITS
         self._bare |= not re.fullmatch(r"\d+[.,]\d+", row["start"])
         kind = Kind.COLLECTIVE if is_collective(row["name"]) else Kind.KERNEL
-        stream = row.get("stream", "")
-        name = f"Stream {stream}" if stream.isdecimal() else f"{kind.value}s"
-        lane = Lane(f"Ascend Hardware {row.get('device', '')}".strip(), name, on_device=True)
+        stream, device = (_whole_number(row.get(key, "")) for key in ("stream", "device"))
+        name = f"Stream {stream}" if stream else f"{kind.value}s"
+        lane = Lane(f"Ascend Hardware {device or ''}".strip(), name, on_device=True)
         index = self._lanes.setdefault(lane, len(self._lanes))
         event = Event(row["name"], kind, index, to_ns(start_us), to_ns(dur_us))
         self._trace.events.append(event)
         if len(self._trace.events) > MAX_EVENTS:
             raise ValueError(f"over {MAX_EVENTS:,} rows; record fewer steps")
-        if (step := row.get("step", "")).isdecimal():
+        if step := _whole_number(row.get("step", "")):
             self._steps.setdefault(step, []).append(event)
+        elif row.get("step", "").lower() not in _NO_STEP:
+            raise ValueError(f"the step {row['step'][:40]!r} is not a whole number")
 
     def finish(self) -> Trace:
         trace = self._trace

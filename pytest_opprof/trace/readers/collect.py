@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import decimal
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pytest_opprof.trace.categories import kind_of
@@ -44,6 +45,8 @@ class Collected:
         self.tasks: list[tuple[Event, Args]] = []
         self.flow_starts: dict[tuple[str | None, str], Point] = {}
         self.flow_ends: list[tuple[tuple[str | None, str], Point]] = []
+        #: What is wrong with some event of each lane and kind.
+        self.broken: dict[tuple[int, Kind], str] = {}
         self.outside = b""
         self.closed = True
 
@@ -64,6 +67,9 @@ class Collected:
     def flows(self) -> list[tuple[Point, Point]]:
         starts = self.flow_starts
         return [(starts[key], end) for key, end in self.flow_ends if key in starts]
+
+    def damage(self, matters: Callable[[int, Kind], bool]) -> str:
+        return next((what for place, what in self.broken.items() if matters(*place)), "")
 
     def require_closed(self) -> None:
         """Only hand-fed generic traces may end without a bracket."""
@@ -160,9 +166,12 @@ class _Collector:
             self._found.categories.add(row.cat)
         name, kind = known
         if row.dur is None or not 0 <= row.dur < 1e15:
-            if kind in DEVICE_WORK or row.args.task_type:
+            # A profiler may leave an unfinished event without a duration, or with -1.
+            unfinished = row.dur is None or -1e15 < row.dur < 0
+            if kind in DEVICE_WORK or row.args.task_type or row.cat == "event" or not unfinished:
                 raise ValueError(f'its "dur" is {row.dur}')
             self._untimed += 1
+            self._found.broken[self._lane(row), kind] = f"the event {name!r} has no duration"
             return
         if kind in _DETAIL:
             self._room -= 1
@@ -216,7 +225,8 @@ class _Collector:
         ends_ns += [at_ns for edges in self._edges.values() for at_ns, _ in edges]
         last_ns = max(ends_ns, default=0)
         surplus = unclosed = 0
-        for edges in self._edges.values():
+        for lane, edges in self._edges.items():
+            before = surplus + unclosed
             stack: list[tuple[int, Row]] = []
             for at_ns, row in sorted(edges, key=lambda edge: edge[0]):
                 if row.ph == "B":
@@ -226,6 +236,8 @@ class _Collector:
                 else:
                     self._close(*stack.pop(index), at_ns)
             unclosed += len(stack)
+            if surplus + unclosed > before:
+                self._found.broken[lane, Kind.OTHER] = "its begin and end events do not match"
             for start_ns, row in stack:
                 self._close(start_ns, row, last_ns)
         if surplus:

@@ -17,6 +17,7 @@ def finish(found: Collected, patterns: Sequence[str]) -> Trace:
     trace.lanes = found.named_lanes()
     for event in trace.events:
         event.kind = Kind.OTHER if patterns else Kind.OP
+    trace.may_be_truncated, trace.damage = not found.closed, found.damage(lambda *_: True)
     if not found.closed:
         trace.notes.append("The list of events has no closing bracket; the file may be truncated.")
     if not patterns:
@@ -34,6 +35,7 @@ def finish(found: Collected, patterns: Sequence[str]) -> Trace:
         for lane in trace.lanes
     ]
     trace.device, trace.lanes_are_cores = "device", True
+    trace.damage = found.damage(lambda lane, _: trace.lanes[lane].on_device)
     busy_until_ns: dict[int, int] = {}
     for event in sorted(trace.events, key=lambda one: (one.start_ns, -one.dur_ns)):
         until_ns = busy_until_ns.get(event.lane)

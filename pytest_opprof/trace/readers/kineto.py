@@ -39,6 +39,7 @@ def finish(found: Collected) -> Trace:
     found.require_closed()
     trace = found.trace
     trace.lanes = found.named_lanes()
+    trace.damage = found.damage(lambda _, kind: kind in (Kind.STEP, Kind.OP, Kind.LAUNCH))
     places = list(found.places)
     working = {event.lane for event in trace.events if event.kind in DEVICE_WORK}
     pids = {places[lane][0] for lane in working}

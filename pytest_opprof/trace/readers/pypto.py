@@ -17,10 +17,22 @@ from pytest_opprof.trace.readers.source import BadTrace
 
 _VIEWS = ("Machine View", "Worker View")
 _CORE = re.compile(r"AI[CV]_\d+")
+_BLOCK_CORE = re.compile(r"(AI[CV])\w* \(core(\d+)\)")
 
 
 def recognises(found: Collected) -> bool:
-    return any(name in (*_VIEWS, "AICPU View") for name in found.process_names.values())
+    names = found.process_names.values()
+    return any(name in (*_VIEWS, "AICPU View") for name in names) or bool(_block_cores(found))
+
+
+def _block_cores(found: Collected) -> dict[int, Lane]:
+    """simpler's other layout has a process for each block, and no categories."""
+    return {
+        found.lane(place): Lane("Machine View", f"{core[1]}_{core[2]}", on_device=True)
+        for place, name in found.thread_names.items()
+        if re.fullmatch(r"block\d+", found.process_names.get(place[0], ""))
+        if (core := _BLOCK_CORE.fullmatch(name))
+    }
 
 
 def finish(found: Collected) -> Trace:
@@ -35,6 +47,15 @@ def finish(found: Collected) -> Trace:
             lane = Lane(process, name, on_device=True)
             cores[found.lane((pid, tid))] = lanes.setdefault(lane, len(lanes))
     tasks = [(event, args) for event, args in found.tasks if event.lane in cores]
+    if blocks := _block_cores(found):
+        cores = {index: lanes.setdefault(lane, len(lanes)) for index, lane in blocks.items()}
+        tasks = [(event, Args()) for event in found.trace.events if event.lane in cores]
+    places = list(found.places)
+    for event, _ in found.tasks:
+        if (place := places[event.lane])[0] in views and place not in found.thread_names:
+            raise BadTrace(f"the task {event.name!r} is on no named core; export it again")
+    if damage := found.damage(lambda lane, _: lane in cores):
+        raise BadTrace(f"{damage}; export it again")
     if not tasks:
         raise BadTrace("it has no task on an AIC or AIV core; use the run's merged_swimlane.json")
     _note_readiness(found, [event for event, _ in tasks])
@@ -57,7 +78,7 @@ def _group_name(name: str, args: Args) -> str:
         return f"leaf {leaf[1]}"
     if label := re.fullmatch(r"[\d-]+\((.+)\)", name):
         return label[1]
-    return re.sub(r"\((r\d+)?t\d+\)$", "", name)
+    return re.sub(r"(\((r\d+)?t\d+\)|#\d+)$", "", name)
 
 
 def _note_readiness(found: Collected, tasks: list[Event]) -> None:

@@ -22,7 +22,7 @@ _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_ROWS = re.compile(rb"\}\s*,\s*(?=\{)")
 _SEPARATOR = re.compile(r"[\s,]*")
 # torch pastes a label in as it is, between these fixed neighbours.
-_PASTED_NAME = re.compile(r'("name": ")(.*)(", "pid": )')
+_PASTED_NAME = re.compile(r'("name": ")(.*)(", "pid": )', re.DOTALL)
 _PASTED_INFINITY = re.compile(r"(?<=[:,\[] )(-?inf|-?nan)(?=\s*[,\]}])")
 _TORCH_ROW_END = re.compile(r"\n  \}")
 _LENIENT = json.JSONDecoder(strict=False, parse_float=Decimal, parse_constant=str)

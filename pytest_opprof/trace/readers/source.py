@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import codecs
 import gzip
+import itertools
+import json
 import zlib
 from collections.abc import Generator, Iterator
 from io import BufferedReader
@@ -12,12 +14,6 @@ from pathlib import Path
 CHUNK_BYTES = 1 << 19
 MAX_UNPACKED_BYTES = 16 << 30
 _SAMPLE_BYTES = 64 << 20  # after this much, a gzip file's ratio predicts its size
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _ARCHIVES = {
     b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save it as CSV",
     b"\x28\xb5\x2f\xfd": "zstd-compressed; unpack it first",
@@ -39,13 +35,9 @@ def read_chunks(path: Path) -> Generator[bytes]:
         for magic, what in _ARCHIVES.items():
             if first.startswith(magic):
                 raise BadTrace(f"the file is {what}")
-        if (encoding := _wide_encoding(first)) is None:
-            yield first.removeprefix(codecs.BOM_UTF8)
-            yield from chunks
-            return
-        decode = codecs.getincrementaldecoder(encoding)(errors="replace").decode
-        yield decode(first).encode()
-        yield from (decode(chunk).encode() for chunk in chunks)
+        whole = itertools.chain([first], chunks)
+        for text in codecs.iterdecode(whole, json.detect_encoding(first), errors="replace"):
+            yield text.encode()
 
 
 def _unpacked(file: BufferedReader, size_bytes: int) -> Iterator[bytes]:
@@ -66,12 +58,3 @@ def _unpacked(file: BufferedReader, size_bytes: int) -> Iterator[bytes]:
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         what = "cut short" if isinstance(error, EOFError) else f"damaged ({error})"
         raise BadTrace(f"the gzip data is {what}; copy or record it again") from None
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, the zero bytes of the first ASCII character give it away.
-    zeros = tuple(byte == 0 for byte in start[:2])
-    return {(False, True): "utf-16-le", (True, False): "utf-16-be"}.get(zeros)  # type: ignore[arg-type]

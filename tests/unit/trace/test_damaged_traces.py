@@ -1,6 +1,7 @@
 """A damaged file gives the clean file's figures, or a message that names the cause."""
 
 import contextlib
+import copy
 import gzip
 import json
 import tracemalloc
@@ -8,8 +9,9 @@ import tracemalloc
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from trace_samples import KERNEL_TABLE, as_torch_writes, ascend, kineto, launched, save, swimlane, x
+from trace_samples import KERNEL_TABLE, as_torch_writes, ascend, kineto, launched, process, save, swimlane, thread, x
 
+from pytest_opprof import cli
 from pytest_opprof.judge.traces import judge_traces
 from pytest_opprof.report import timeline
 from pytest_opprof.report.html import write_report
@@ -200,3 +202,71 @@ def test_a_huge_trace_takes_bounded_memory_and_says_what_is_left_out(tmp_path, m
         assert "Only the longest 100" in page
         sizes.append((peak_bytes, len(page)))
     assert all(large < 1.5 * small for small, large in zip(*sizes, strict=True))
+
+
+def test_a_name_with_quotes_and_a_line_break_is_repaired(summary):
+    events = kineto()["traceEvents"]
+    odd = x('make("a")\n(1): <module>', "python_function", 1, 1)
+    assert summary(as_torch_writes([odd, *events])) == summary(events)
+
+
+@pytest.mark.parametrize("above", ["Run 3, kernels\n\n", ",,,,\n,,,,\n", '"a "title\nsep=,\n'])
+def test_rows_above_a_tables_header_change_nothing(summary, above):
+    assert summary(above + KERNEL_TABLE) == summary(KERNEL_TABLE)
+
+
+def test_step_numbers_that_became_floats(summary):
+    floats = KERNEL_TABLE.replace("\n5,", "\n5.0,").replace("\n6,", "\n6.0,")
+    assert summary(floats) == summary(KERNEL_TABLE)
+    with pytest.raises(BadTrace, match="line 5 of the table: the step 'six'"):
+        summary(KERNEL_TABLE.replace("\n6,", "\nsix,"))
+
+
+def test_launches_that_a_graph_captures_are_not_lost(summary):
+    names = ["cudaStreamBeginCapture", "cudaLaunchKernel", "cudaStreamEndCapture"]
+    rows = [x(name, "cuda_runtime", 10 * n, 2, correlation=n + 1) for n, name in enumerate(names)]
+    rows += launched("add", 40, 50, 5, 4)
+    assert summary(rows)["notes"] == []
+    assert "1 launches have no kernel" in summary(rows[1:])["notes"][0]
+
+
+def test_simplers_layout_by_blocks(summary):
+    rows = [process(0, "block0"), thread(0, 0, "AIC (core0)"), thread(0, 1, "AIV (core1)")]
+    rows += [x(f"{name}#{n}", None, 20 * n, 10, 0, n // 2) for n, name in enumerate("AABB")]
+    found = summary(rows)
+    assert (found["device"], found["kernel_time_us"]) == ("npu", 40)
+    assert [(one["name"], one["calls"]) for one in found["kernels"]] == [("A", 2), ("B", 2)]
+
+
+def _timed_rows(content):
+    rows = content["traceEvents"] if isinstance(content, dict) else content
+    return [row for row in rows if "dur" in row]
+
+
+WHOLE = {
+    "kineto": (kineto(), []),
+    "ascend": (ascend(), []),
+    "pypto": (swimlane([(1, 0, 90, "a"), (2, 100, 9, "b")]), []),
+    "generic": ([x("a", None, 0, 90), x("b", None, 100, 9)], ["--lanes=*"]),
+    "host": ([x("aten::mm", "cpu_op", 0, 90), x("aten::add", "cpu_op", 100, 9)], []),
+}
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), None, -1, "soon"])
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_bad_duration_is_never_a_gain(tmp_path, capsys, name, bad):
+    content, flags = WHOLE[name]
+    old = save(tmp_path / "old", content)
+    for number in range(len(_timed_rows(content))):
+        damaged = copy.deepcopy(content)
+        _timed_rows(damaged)[number]["dur"] = bad
+        status = cli.main(["diff", str(old), str(save(tmp_path / "new", damaged)), *flags])
+        # A row that no figure rests on may be left out.
+        assert status == 2 or ": +0.0% (" in capsys.readouterr().out
+        capsys.readouterr()
+
+
+@pytest.mark.parametrize("text", [json.dumps(GENERIC[:2])[:-1], json.dumps(GENERIC[:2] + GENERIC[3:])])
+def test_a_generic_trace_that_lacks_events_is_no_gain(tmp_path, text):
+    old, new = save(tmp_path / "old", GENERIC), save(tmp_path / "new", text)
+    assert cli.main(["diff", str(old), str(new), "--lanes=*"]) == 2

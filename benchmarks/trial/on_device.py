@@ -1,0 +1,38 @@
+"""The trial on an accelerator: 200 unchanged tests and 20 at +5%, at a tolerance of 2%."""
+
+from __future__ import annotations
+
+import shutil
+import time
+
+from driver import HERE, Plan, commit, run_opprof, write_project
+from parts import Trial
+
+NAMES = (
+    *("matmul", "add", "softmax", "layer_norm", "transposed_copy"),
+    *("sum", "sort", "attention", "convolution", "tiny"),
+)
+_UNCHANGED_RUNS, _COPIES, _SLOWED_COPIES = 5, 4, 2
+_LIMIT_S = 480  # no run starts after this, so that the whole fits ten minutes
+
+
+def run(trial: Trial, device: str) -> None:
+    began_s = time.monotonic()
+
+    def plan(slowdown: float, copies: int) -> Plan:
+        return {f"{name}-{copy}": slowdown for copy in range(copies) for name in NAMES}
+
+    def pytest(gate: str, plan: Plan, flag: str) -> None:
+        write_project(trial.project, plan, comment=gate)
+        source = (HERE / "device_suite.py").read_text()
+        suite = source.replace('DEVICE = "cpu"', f"DEVICE = {device!r}")
+        (trial.project / "test_suite.py").write_text(suite)
+        trial.log(gate, device, plan, run_opprof(trial.project, plan, flag))
+
+    shutil.rmtree(trial.project, ignore_errors=True)
+    pytest("update", plan(0, _COPIES), "--opprof-update")
+    commit(trial.project)
+    unchanged = [plan(0, _COPIES)] * _UNCHANGED_RUNS
+    for one in (unchanged[0], plan(0.05, _SLOWED_COPIES), *unchanged[1:]):
+        if time.monotonic() - began_s < _LIMIT_S:
+            pytest("check", one, "--opprof")

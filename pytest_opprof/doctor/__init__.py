@@ -1,0 +1,1 @@
+"""`opprof doctor`: runs the real plugin on steps whose answers are known."""
