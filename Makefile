@@ -32,16 +32,17 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# For a machine with torch, NumPy, SciPy and no network. Run `make wheels` first, on one that has.
+# For a machine with torch, NumPy, SciPy, git and no network: run `make wheels` on one that has,
+# and copy wheels/ along. Each stage can be run alone, as in `make gpu STAGES=doctor`.
+STAGES ?= tests doctor trial
+gpu_tests = -m pytest -q tests/plugin/test_gpu.py
+gpu_doctor = -m pytest_opprof.cli doctor --device=$(DEVICE)
+gpu_trial = benchmarks/trial run build/gpu/trial --device=$(DEVICE)
 gpu: wheels
 	rm -rf build/gpu
 	$(PYTHON) -m pip install -q --no-index --no-deps --target build/gpu/site wheels/*.whl
 	$(ON_DEVICE) -m pip install -q --no-index --no-deps --no-build-isolation --target build/gpu/site .
-	status=0; \
-	$(ON_DEVICE) -m pytest -q tests/plugin/test_gpu.py || status=1; \
-	$(ON_DEVICE) -m pytest_opprof.cli doctor --device=$(DEVICE) || status=1; \
-	$(ON_DEVICE) benchmarks/trial run build/gpu/trial --device=$(DEVICE) || status=1; \
-	exit $$status
+	status=0; $(foreach stage,$(STAGES),$(ON_DEVICE) $(gpu_$(stage)) || status=1;) exit $$status
 
 WHEELS_PYTHON ?= 3.12
 WHEELS_PLATFORM ?= manylinux2014_x86_64

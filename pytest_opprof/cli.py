@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from pytest_opprof.model.units import printable
 from pytest_opprof.analysis.lanes.summary import summarise
+from pytest_opprof.model.units import printable
 from pytest_opprof.report import summary, trends
 from pytest_opprof.report.privacy import without_host
 from pytest_opprof.trace.model import Trace
@@ -156,7 +156,9 @@ def _doctor(args: argparse.Namespace) -> int:
             line = f"{'ok' if check.ok else 'FAILED':6}  {check.name:17}  {printable(check.detail)}"
             _print("" if args.json else f"{line}\n")
     if args.json:
-        _print(msgspec.json.format(msgspec.json.encode({"device": device, "checks": checks})) + b"\n")
+        _print(
+            msgspec.json.format(msgspec.json.encode({"device": device, "checks": checks})) + b"\n"
+        )
     return _FINE if all(check.ok for check in checks) else _REGRESSED
 
 

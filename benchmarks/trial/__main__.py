@@ -10,6 +10,7 @@ python benchmarks/trial --device=cuda    ten minutes on an accelerator
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
 import on_device
@@ -39,10 +40,10 @@ def main() -> None:
         replay.record(trial, args.neighbours)
     elif args.command == "replay":
         replay.replay(trial.folder)
+    elif args.command == "run" and args.device:
+        sys.exit(not on_device.run(trial, args.device))
     else:
-        if args.command == "run" and args.device:
-            on_device.run(trial, args.device)
-        for part in args.parts if args.command == "run" and not args.device else ():
+        for part in args.parts if args.command == "run" else ():
             parts.PARTS[part](trial)
         tables.show(trial.folder / "runs.jsonl")
 

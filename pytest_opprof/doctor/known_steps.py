@@ -16,6 +16,8 @@ TYPE = DEVICE.partition(":")[0]
 MODULE: Any = getattr(torch, TYPE, None)
 SIDE = 256
 pytestmark = pytest.mark.perf(device=DEVICE)
+if ":" in DEVICE and hasattr(MODULE, "set_device"):  # events and graphs use the current one
+    MODULE.set_device(DEVICE)
 
 
 def matrix(side: int = SIDE) -> torch.Tensor:

@@ -65,7 +65,7 @@ def must_store(evidence: Evidence, rules: Rules, times: list[Comparison]) -> boo
             return abs(one.change) <= (METRICS[one.metric].tolerance or 0)
         # With the same code, noise alone is no reason for a new file.
         unclear = one.verdict == "inconclusive" and (evidence.same_code or not one.check.suspect)
-        return one.verdict == "unchanged" or unclear
+        return one.verdict == "unchanged" or (unclear and not one.outdated)
 
     return rules.update and (is_outdated(evidence, rules) or not all(map(holds, times)))
 

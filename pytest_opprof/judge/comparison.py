@@ -24,6 +24,7 @@ class Comparison:
     verdict: Verdict = "unchanged"
     remark: str = ""  # follows the figures
     open: bool = False
+    outdated: bool = False  # the stored time no longer fits this machine
 
     @property
     def time_us(self) -> float:

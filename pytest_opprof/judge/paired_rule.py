@@ -14,7 +14,7 @@ from pytest_opprof.model.units import format_us, plural
 
 # Nine in ten of the trial's pairs of equal code differ by less than 3%, and a few by far more.
 PAIR_NOISE = Noise(prior=0.025, weight=5)
-_DEVICE_NOISE = Noise(prior=0.01, weight=5)  # recorded steps' kernel times differ by far less
+_DEVICE_NOISE = Noise(prior=0.005, weight=5)  # a recorded V100's steps differ by 0.14%
 _SLOWER_OUTSIDE = 2  # a shared core's fastest rounds seldom fall this far behind
 
 
@@ -72,4 +72,6 @@ def _unless_slower_outside(evidence: Evidence, found: Comparison) -> Comparison:
         f"; the baseline's own code took {format_us(stored_us)} when it was recorded, so something "
         "outside the repository has slowed both. Look at the machine, its settings and the data"
     )
-    return replace(found, verdict="inconclusive", remark=remark, open=len(evidence.pairs) < 2)
+    return replace(
+        found, verdict="inconclusive", remark=remark, open=len(evidence.pairs) < 2, outdated=True
+    )

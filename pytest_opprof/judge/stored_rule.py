@@ -23,6 +23,7 @@ _SURELY_CAUGHT = math.log(1.5)  # the smallest slowdown that the trial shows thi
 _CLOSE = 0.02  # half of what three processes usually differ by on a shared machine
 _FOLLOWS_A_CLOCK = 0.005  # the trial's spins vary by under 0.004, and its compute by over 0.006
 _STEADY_NOISE = Noise(prior=0.01, weight=4, shared=0.01)  # half of _CLOSE
+_DEVICE_NOISE = Noise(prior=0.005, weight=4, shared=0.005)  # as for pairs; no GPU has tested it
 _HOST_NOISE = Noise(prior=0.025, weight=6, shared=0.02)  # the least that a shared machine shows
 
 
@@ -39,7 +40,9 @@ def compare_samples(
     on_device = metric == "time_us" and bool(new[0].device_us)
     steady = on_device or (not evidence.from_files and _agree_closely(new, old, metric))
     ours, theirs = ([time_score(one, metric) for one in side] for side in (new, old))
-    estimate = difference(ours, theirs, _STEADY_NOISE if steady else _HOST_NOISE)
+    live_device = on_device and not evidence.from_files
+    noise = _DEVICE_NOISE if live_device else _STEADY_NOISE if steady else _HOST_NOISE
+    estimate = difference(ours, theirs, noise)
     estimate = replace(estimate, value=_log_ratio(new, old, metric))
     found = Comparison(metric, tolerance, estimate, new, old, median_us(old, metric))
     if tolerance is None:

@@ -36,7 +36,9 @@ def judge_traces(
     result = decide(evidence, rules := Rules(tolerances={**tolerances})).result
     # Such a list is valid, so it is refused only where its missing end could be the difference.
     if old and (new.may_be_truncated or old.may_be_truncated) and result.verdict != "unchanged":
-        evidence.unmeasured_reason = "they differ, and a list has no closing bracket: is it truncated?"
+        evidence.unmeasured_reason = (
+            "they differ, and a list has no closing bracket: is it truncated?"
+        )
         return decide(evidence, rules).result
     return result
 

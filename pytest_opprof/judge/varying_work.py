@@ -26,6 +26,8 @@ def compare_means(name: str, old: Work, new: Work) -> Means | None:
     if not (old.watched_steps and new.watched_steps and (before or now)):
         return None
     old_period, new_period = _period(name, old), _period(name, new)
+    if len(new_period) > old.watched_steps:  # the old side may have had it too
+        return None
     if old_period and new_period:
         summary = max if name == "peak_bytes" else fmean
         return Means(summary(old_period), summary(new_period))

@@ -20,7 +20,9 @@ def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
     for name, before, now in _comparable(old, new):
         tolerance = rules.tolerances.get(name, METRICS[name].tolerance)
         doubt = _rounding_bytes(name, old, new)
-        if _too_much(name, whole_range(name, old).high, whole_range(name, new).low - doubt, tolerance):
+        if _too_much(
+            name, whole_range(name, old).high, whole_range(name, new).low - doubt, tolerance
+        ):
             checks.append(Check("regressed", name, _describe(name, before, now)))
         elif (means := compare_means(name, old, new)) and _too_much(
             name, max(means.old, 0), means.new - means.doubt - doubt, tolerance
@@ -107,10 +109,17 @@ def show_count(name: str, count: Count) -> str:
 
 
 def _counted_alike(old: Work, new: Work) -> tuple[Work, Work]:
-    """Other threads' work counts only if both sides know it."""
-    if old.in_threads is not None and new.in_threads is not None:
-        return old, new
-    return _own_thread(old), _own_thread(new)
+    """Later steps and other threads count only if both sides know them."""
+    knows_threads = old.in_threads is not None and new.in_threads is not None
+    threads_differ = not knows_threads and (old.in_threads or new.in_threads)
+    if threads_differ or not (old.watched_steps and new.watched_steps):
+        old, new = _as_scheduled(old), _as_scheduled(new)
+    return (old, new) if knows_threads else (_own_thread(old), _own_thread(new))
+
+
+def _as_scheduled(work: Work) -> Work:
+    scheduled = work.series.scheduled if work.series else {}
+    return replace(work, counts=work.counts | scheduled, series=None, watched_steps=0)
 
 
 def _own_thread(work: Work) -> Work:
@@ -120,7 +129,7 @@ def _own_thread(work: Work) -> Work:
         name: Count(*(value - work.in_threads.get(name, 0) for value in count))
         for name, count in work.counts.items()
     }
-    return replace(work, counts=counts, watched_steps=0)
+    return replace(work, counts=counts)
 
 
 def _comparable(old: Work, new: Work) -> list[tuple[str, Count, Count]]:

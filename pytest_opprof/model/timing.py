@@ -64,12 +64,20 @@ def median_us(samples: Sequence[Timing], metric: str) -> float:
 
 def looks_uneven(times_us: Sequence[float]) -> bool:
     """A single interrupt can be the cause."""
-    return bool(times_us) and fmean(times_us) > UNEVEN * median(times_us)
+    return bool(times_us) and fmean(times_us) > UNEVEN * _usual_us(times_us)
 
 
 def is_uneven(samples: Sequence[Timing]) -> bool:
     """Whether slow steps recur, so that the median leaves much of the time out."""
-    return median_us(samples, "mean_us") > UNEVEN * median_us(samples, "wall_us")
+    usual_us = median(_usual_us(steps_us(sample, "wall_us")) for sample in samples)
+    return (
+        all(one.means_us for one in samples) and median_us(samples, "mean_us") > UNEVEN * usual_us
+    )
+
+
+def _usual_us(times_us: Sequence[float]) -> float:
+    """If every second step is slow, the median of all lies between them, and so does the mean."""
+    return min(median(times_us[first::2]) for first in range(min(2, len(times_us))))
 
 
 def shows_the_mean(steps: int, spent_s: float) -> bool:

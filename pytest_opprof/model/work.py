@@ -42,6 +42,7 @@ class Series(Struct):
 
     first_step: int
     counts: dict[str, list[int]]  # memory that a step gives back is negative
+    scheduled: dict[str, Count] = {}  # what the schedule's few steps alone gave
 
 
 class Rounding(NamedTuple):

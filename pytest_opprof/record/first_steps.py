@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from types import FrameType
 
 from torch.profiler import record_function
@@ -43,7 +43,10 @@ class FirstSteps:
         for number in range(_MOST_STEPS):
             if main.left <= reserved:
                 break
-            yield from self._later_call(main) if number else self._first_call(main)
+            if number:
+                yield from self._later_call(main, compiled=frames > frames_at_start)
+            else:
+                yield from self._first_call(main)
             for stepper in others:
                 yield from stepper.step()
             frames, frames_before = dynamo.frames_compiled(), frames
@@ -75,12 +78,14 @@ class FirstSteps:
         if profile and not dynamo.compiler_in_use():
             self._recording.first_call = profile.read()
 
-    def _later_call(self, stepper: Stepper) -> Steps[None]:
+    def _later_call(self, stepper: Stepper, *, compiled: bool) -> Steps[None]:
         slow = (self._recording.first_call_us or 0) > _MAY_BE_LARGE_US
         counter = _Counter()
         stepper.prepare()
-        counts = slow and self._plan.may_watch_operators and not dynamo.compiler_in_use()
-        with counter if counts else nullcontext():
+        with ExitStack() as stack:
+            if slow and self._plan.may_watch_operators and not compiled:
+                stack.enter_context(dynamo.eager_for_now())
+                stack.enter_context(counter)
             yield from stepper.run()
         self.operators = counter.operators
 

@@ -21,7 +21,7 @@ _FEWEST_STEPS = 12  # fewer could miss logging every 10
 _FEWEST_STEPS_FOR_A_LEAK = 6
 _LONGER = 3  # where steps differ, a period must be seen three times
 _MOST_EVENTS = 200_000  # about 600 MB and 6 s
-_LIMIT_US = 3e6
+_SLOWEST_STEP_US = 250_000  # watching such steps takes 6 s
 _SUSPICIOUS_BYTES = 32 << 10  # half of what fails a test
 _RESERVED_STEPS = 10  # for timing, under max_steps
 
@@ -38,8 +38,8 @@ class LaterSteps:
 
     def affordable_steps(self) -> int:
         """How many to watch, or 0 if too few to be of use."""
-        steps = int(min(self._room(_STEPS), _LIMIT_US / max(self.step_us, 1)))
-        return steps if steps >= _FEWEST_STEPS else 0
+        steps = self._room(_STEPS)  # never cut short by the clock, so that every run sees the same
+        return steps if steps >= _FEWEST_STEPS and self.step_us <= _SLOWEST_STEP_US else 0
 
     def watch(self) -> Steps[None]:
         recording, heap = self.recording, HeapWatch(self.collect)
@@ -52,16 +52,19 @@ class LaterSteps:
             elif self.stepper.left > _RESERVED_STEPS:
                 yield from heap.watch_two_steps(self.stepper)
         if steps and _differ(recording.cycles[-1], trace):
-            yield from self._keep(self._room(_LONGER * steps))
+            # If the steps run out, this one still tells a leak from a buffer.
+            recording.later, recording.watched_steps = trace, 0
+            if (longer := self._room(_LONGER * steps)) >= steps:
+                yield from self._keep(longer)
+                recording.watched_steps = steps
         elif steps and (_grows(trace) or _grows(recording.cycles[-1])):
             recording.later = trace
         elif not steps:
             yield from self.check_for_leak()
-        steps = steps or _FEWEST_STEPS_FOR_A_LEAK
         if heap.grew is False:
             recording.host_retained_bytes = 0
-        elif heap.grew and self.stepper.left >= 2 * steps + _RESERVED_STEPS:
-            leak = yield from measure_leak(self.stepper, steps, self.collect, self.code)
+        elif heap.grew and self.stepper.left >= 2 * _STEPS + _RESERVED_STEPS:
+            leak = yield from measure_leak(self.stepper, _STEPS, self.collect, self.code)
             recording.host_retained_bytes, recording.host_leaks = leak
 
     def check_for_leak(self) -> Steps[None]:
@@ -76,9 +79,6 @@ class LaterSteps:
         return int(min(steps, _MOST_EVENTS / events, self.stepper.left - _RESERVED_STEPS))
 
     def _keep(self, steps: int) -> Steps[None]:
-        if steps < _FEWEST_STEPS_FOR_A_LEAK:
-            self.recording.watched_steps = 0  # they differ, and nothing says how
-            return
         self.recording.later_from_step = self.stepper.done
         (self.recording.later,) = yield from self.profiles.take(self._plan(steps))
 

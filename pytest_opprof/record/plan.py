@@ -32,6 +32,7 @@ class Plan:
     ranges: str | None = None
     explain: bool = True
     may_watch_operators: bool = True  # the step can bear a dispatch mode
+    needs_memory: bool = False  # for a budget, however large the step
     count_first_call: bool = True  # under a profiler, which slows it
     lines: Sequence[Callable[..., Any]] = ()
     profiler: Mapping[str, Any] = field(default_factory=dict)

@@ -72,7 +72,11 @@ def _benchmark_action(entries: list[_Entry]) -> Any:
     ]
 
 
-FORMATS = {"bencher": _bencher, "bencher-v1": _bencher_version_1, "github-action-benchmark": _benchmark_action}
+FORMATS = {
+    "bencher": _bencher,
+    "bencher-v1": _bencher_version_1,
+    "github-action-benchmark": _benchmark_action,
+}
 
 
 def convert(path: Path, format: str) -> bytes:

@@ -332,9 +332,10 @@ def test_a_pair_takes_its_profiled_steps_in_turns(gpu):
 
         def test_step(opprof): opprof.measure(step, explain=False)
     """
-    gpu.write(source.replace("TIME_US", "800"), "old/test_it.py")
+    gpu.write(source.replace("TIME_US", "800"))
+    gpu.commit()
     gpu.write(source.replace("TIME_US", "801"))
-    gpu.check("test_it.py", "--opprof-against=old", LOG=gpu.path / "log")
+    gpu.check("--opprof-against=HEAD", LOG=gpu.path / "log")
     last = (gpu.path / "log").read_text().split()[-6:]
     assert [sorted(last[turn : turn + 2]) for turn in (0, 2, 4)] == [["800", "801"]] * 3
 
@@ -343,6 +344,6 @@ def test_a_gpu_in_exclusive_mode_is_judged_by_its_one_process(gpu):
     gpu.write(STEP)
     run = gpu.update("--opprof-strict", runs=None, FAULT="exclusive")
     assert (run.ret, run.only["stored"], "exclusive mode" in run.text) == (0, True, True)
-    gpu.write(STEP + "# edited")
+    gpu.write(STEP + "    # edited")
     result = gpu.check(runs=None, FAULT="exclusive", SLOW=2).only
     assert (result["verdict"], "exclusive mode" in result["reason"]) == ("regressed", True)

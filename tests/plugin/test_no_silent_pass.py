@@ -80,7 +80,7 @@ def test_more_work_fails(project, old, new, metric):
         ("mm(9)", "mm(1 if n % 5 else 41)"),
         ("mm(random.randint(1, 9))", "mm(random.randint(1, 9))"),
         ("mm()", "mm(40 if n == 17 else 1)"),
-        ("mm(n)", "mm(n)"),
+        ("mm(n // 8)", "mm(n // 8)"),
         ("pool.submit(mm).result()", "mm()"),
         ("mm()", "mm(), ring.append(bytes(200_000))"),
     ],
@@ -141,6 +141,29 @@ def test_a_slow_step_now_and_then_fails_by_the_mean(project, period, paired):
     assert (result["verdict"], result["metric"]) == ("regressed", "mean_us")
     assert result["change"] == pytest.approx(11 / period, rel=0.02)
     assert result["time_us"] == pytest.approx(result["baseline_us"], rel=0.02)
+
+
+def test_every_second_step_being_slow_cannot_hide_between_the_turns(project):
+    source = TEMPLATE.format(old="pass", new="n % 2 or spend(11_000)")
+    project.write(source)
+    project.update()
+    project.write(source.replace("if CHANGED", "if True"))
+    result = project.check(runs=2).only
+    assert (result["verdict"], result["mean_us"]) == ("regressed", pytest.approx(6500, rel=0.01))
+
+
+@pytest.mark.parametrize(("step_us", "flags"), [(200_000, []), (1, ["-o", "opprof_max_steps=40"])])
+def test_a_buffer_that_fills_is_no_leak_however_slow_or_few_the_steps(project, step_us, flags):
+    step = f"ring.append(x.repeat(16, 16)), spend({step_us})"
+    project.write(TEMPLATE.format(old=step, new=step).replace("maxlen=9", "maxlen=20"))
+    assert project.check(*flags).only["retained_bytes"] == 0
+
+
+def test_an_old_baseline_is_held_to_the_steps_that_it_counted():
+    old = Work({"flops": Count(100, 110, 120)})
+    series = Series(40, {"flops": [40, 220] * 30}, {"flops": Count(200, 220, 240)})
+    new = Work({"flops": Count(40, 220, 240)}, watched_steps=24, series=series)
+    assert [check.metric for check in compare_work(old, new, Rules())] == ["flops"]
 
 
 def test_a_slow_step_that_was_always_there_is_unchanged(project):

@@ -1,5 +1,7 @@
 """The ways in which torch.profiler crashes a process or talks too much."""
 
+import pytest
+
 
 def test_a_second_profiler_never_crashes_the_process(project):
     project.write("""
@@ -34,6 +36,7 @@ def test_a_second_profiler_never_crashes_the_process(project):
     assert "another profiler was running" in run.text
 
 
+@pytest.mark.real_start
 def test_no_log_lines_no_warnings_and_no_compiler(project):
     project.write("""
         @pytest.mark.perf(warmup=0, repeat=2)

@@ -99,6 +99,14 @@ def test_a_slowdown_of_both_sides_is_outside_the_repository(project):
     result = project.check(runs=None, SLOW=2.2).only
     assert (result["verdict"], result["compared_with"]) == ("inconclusive", "source")
     assert "outside the repository" in result["reason"]
+    assert project.update(runs=None, SLOW=2.2).only["stored"]
+
+
+def test_an_edit_between_the_update_and_its_commit_is_still_compared(recorded):
+    write_model(recorded, 600)
+    recorded.commit()
+    result = recorded.check(runs=2).only
+    assert (result["verdict"], result["compared_with"]) == ("regressed", "source")
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,9 @@ def add_device_rows(trace):
     stream, number = len(trace.lanes), 0
     trace.lanes.append(Lane("device 0", "stream 7", on_device=True))
     free_ns = max(event.end_ns for event in trace.events)
-    fakes = sorted((e for e in trace.events if e.name.startswith("fake ")), key=lambda e: e.start_ns)
+    fakes = sorted(
+        (e for e in trace.events if e.name.startswith("fake ")), key=lambda e: e.start_ns
+    )
     trace.events = [event for event in trace.events if not event.name.startswith("fake ")]
     for event in fakes if card.traced else ():
         _, what, *details = event.name.split()
@@ -95,7 +97,7 @@ class OnCard(torch.Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 size = args[0].numel()
             kernel(2 + size // 10_000)
-            if size > 1 << 20:  # the CPU would take seconds
+            if size > 1 << 16:  # the CPU would take seconds
                 return args[0]
         elif name == "item":
             kernel(1)

@@ -39,7 +39,7 @@ def add_later_steps(
     if has_kernels:
         del series["kernel_count"]
     counts = {name: values[skipped - len(steps) :] for name, values in series.items()}
-    work.series = Series(first_step + skipped, counts)
+    work.series = Series(first_step + skipped, counts, dict(work.counts))
     period = find_period(list(zip(*counts.values(), strict=True)))
     if period and period > 1:
         _describe_period(work, steps[-period - 1 :], has_kernels, has_memory)
@@ -48,6 +48,7 @@ def add_later_steps(
         for name, values in counts.items()
         if name in work.counts and set(values) != {work.counts[name].median}
     }
+    work.series.scheduled = {name: work.series.scheduled[name] for name in work.series.counts}
     work.series = work.series if work.series.counts else None
 
 
@@ -85,6 +86,9 @@ def add_other_threads(work: Work, trace: Trace, *, has_kernels: bool) -> bool:
         work.counts[name] = Count(*(own + amount for own in work.counts[name]))
         if work.series and name in work.series.counts:
             work.series.counts[name] = [own + amount for own in work.series.counts[name]]
+            work.series.scheduled[name] = Count(
+                *(own + amount for own in work.series.scheduled[name])
+            )
     rows = per_step([table.ops for table in tables])
     work.ops += [replace(row, module="another thread") for row in rows]
     work.uncounted = sorted({*work.uncounted, *tables[0].uncounted})

@@ -13,7 +13,8 @@ from pytest_opprof.trace.model import DEVICE_WORK, Allocation, Event, Kind, Trac
 
 WHOLE_TRACE = "the whole trace"
 _HOST = (Kind.OP, Kind.REGION, Kind.LAUNCH)
-_BLOCKING_COPIES = ("hipMemcpyWithStream", "hipMemcpy", "cudaMemcpy")
+# Copies that block, and MTIA's call.
+_OTHER_SYNCS = ("hipMemcpyWithStream", "hipMemcpy", "cudaMemcpy", "synchronizeStream")
 
 
 class Step(Struct):
@@ -38,8 +39,9 @@ def sync_finder(step: Step) -> Callable[[Event], bool]:
     if step.device and any(
         e.kind is Kind.LAUNCH and e.name != labels.IMPLIED_LAUNCH for e in step.host
     ):
-        return lambda event: event.kind is Kind.LAUNCH and (
-            "Synchronize" in event.name or event.name in _BLOCKING_COPIES
+        return lambda event: (
+            event.kind is Kind.LAUNCH
+            and ("Synchronize" in event.name or event.name in _OTHER_SYNCS)
         )
     return lambda event: event.name == "aten::_local_scalar_dense"
 
@@ -113,7 +115,7 @@ def _without_launch_rows(trace: Trace, steps: list[Step]) -> dict[int, Step]:
     calls = [event for event in trace.events if event.kind is Kind.LAUNCH and event.correlation > 0]
     work = {event.correlation for event in trace.events if event.kind in DEVICE_WORK}
     unclaimed = work - {event.correlation for event in calls} - {0}
-    found = {}
+    found: dict[int, Step] = {}
     for step in steps if unclaimed else ():
         before = [call.correlation for call in calls if call.start_ns < step.range.start_ns]
         after = [call.correlation for call in calls if call.start_ns > step.range.end_ns]

@@ -21,10 +21,14 @@ def fit_to_size(plan: Plan, operators: int) -> tuple[Plan, list[str]]:
             "take gigabytes. Measure a smaller part, such as one pass of its loop"
         )
     if operators > LARGE_STEP_OPERATORS:
-        options = {**plan.profiler, "profile_memory": False}
+        options = {**plan.profiler, "profile_memory": plan.needs_memory}
+        lost = "lines are not" if plan.needs_memory else "neither memory nor lines are"
         note = (
             f"a step calls {operators:,} operators. Past {LARGE_STEP_OPERATORS:,}, one step is "
-            "profiled, and neither memory nor lines are recorded"
+            f"profiled, and {lost} recorded"
         )
         return replace(plan, active=1, repeat=1, explain=False, profiler=options), [note]
-    return replace(plan, active=min(plan.active, _OPERATORS_PER_CYCLE // max(operators, 1))), []
+    if operators * Plan.active > _OPERATORS_PER_CYCLE and plan.active > _FEWEST_STEPS_FOR_MEMORY:
+        note = f"a step calls {operators:,} operators, so only two steps are profiled"
+        return replace(plan, active=_FEWEST_STEPS_FOR_MEMORY), [note]
+    return plan, []

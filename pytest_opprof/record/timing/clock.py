@@ -11,7 +11,9 @@ class Clock:
     # Class attributes, because freezegun rewrites module-level aliases as well.
     wall_ns = staticmethod(time.perf_counter_ns)
     # Windows counts CPU time in ticks of 15.6 ms, so a step there is taken to compute throughout.
-    thread_ns = staticmethod(time.perf_counter_ns if sys.platform == "win32" else time.thread_time_ns)
+    thread_ns = staticmethod(
+        time.perf_counter_ns if sys.platform == "win32" else time.thread_time_ns
+    )
     process_ns = staticmethod(time.process_time_ns)
     real_s = staticmethod(time.monotonic)  # for housekeeping, which no figure depends on
 

@@ -66,6 +66,7 @@ def _merge(layers: list[Mapping[str, Any]]) -> Options:
             )
     merged["profiler"] = profiler
     merged["may_watch_operators"] = merged.get("explain", True)
+    merged["needs_memory"] = merged.get("budget_peak_bytes") is not None
     merged["count_first_call"] = merged.get("budget_first_call_us") is None
     if merged.get("device") is not None:
         merged["device"] = str(merged["device"])  # it may be a torch.device

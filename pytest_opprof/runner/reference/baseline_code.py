@@ -78,11 +78,12 @@ class CodeFinder:
         change = last_change(Path(project.root), file) if project.has_git else None
         changed_at_s = change.time_s if change else math.inf
         folder = self._snapshots()
+        snapshot = load_snapshot(folder, recorded) if folder and recorded else None
         if recorded == self.current:
             code = BaselineCode(same=True)
-        elif change and not change.cut_off:
+        elif change and not change.cut_off and not self._edited_since(snapshot, change.commit):
             code = self._describe_commit(change.commit)
-        elif folder and recorded and (snapshot := load_snapshot(folder, recorded)):
+        elif snapshot:
             code = replace(self._describe(snapshot.listing(project)), snapshot=snapshot)
         elif change:
             lacking = "this shallow clone lacks the commit that recorded the baseline"
@@ -92,6 +93,20 @@ class CodeFinder:
             cure = f"Commit baselines with the code that they measured, or {RECORD_AGAIN}"
             code = BaselineCode(unavailable=f"{lacking}. {cure}")
         return replace(code, changed_at_s=changed_at_s)
+
+    def _edited_since(self, snapshot: Snapshot | None, commit: str) -> bool:
+        """Whether today's code was edited after the update, then committed with its baseline."""
+        assert self.project is not None
+        if snapshot is None or not self._describe_commit(commit).same:
+            return False
+        with suppress(GitError):  # its base commit may be gone
+            then = snapshot.listing(self.project)
+            return any(
+                then.get(path, blob) != blob
+                for path, blob in self.project.files.items()
+                if path.endswith(".py")
+            )
+        return False
 
     def _describe_commit_once(self, commit: str) -> BaselineCode:
         assert self.project is not None

@@ -40,8 +40,9 @@ def finish(found: Collected) -> Trace:
     trace.device, trace.device_model = "npu", "Ascend"
     processes = [found.process_names.get(pid, "") for pid, _ in found.places]
     trace.damage = found.damage(
-        lambda lane, kind: kind in (Kind.STEP, Kind.OP)
-        or processes[lane].startswith((_HARDWARE, *_COMMUNICATION))
+        lambda lane, kind: (
+            kind in (Kind.STEP, Kind.OP) or processes[lane].startswith((_HARDWARE, *_COMMUNICATION))
+        )
     )
     for event, args in found.tasks:
         if processes[event.lane].startswith(_HARDWARE) or not processes[event.lane]:

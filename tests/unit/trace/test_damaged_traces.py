@@ -9,7 +9,18 @@ import tracemalloc
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from trace_samples import KERNEL_TABLE, as_torch_writes, ascend, kineto, launched, process, save, swimlane, thread, x
+from trace_samples import (
+    KERNEL_TABLE,
+    as_torch_writes,
+    ascend,
+    kineto,
+    launched,
+    process,
+    save,
+    swimlane,
+    thread,
+    x,
+)
 
 from pytest_opprof import cli
 from pytest_opprof.judge.traces import judge_traces
@@ -266,7 +277,9 @@ def test_a_bad_duration_is_never_a_gain(tmp_path, capsys, name, bad):
         capsys.readouterr()
 
 
-@pytest.mark.parametrize("text", [json.dumps(GENERIC[:2])[:-1], json.dumps(GENERIC[:2] + GENERIC[3:])])
+@pytest.mark.parametrize(
+    "text", [json.dumps(GENERIC[:2])[:-1], json.dumps(GENERIC[:2] + GENERIC[3:])]
+)
 def test_a_generic_trace_that_lacks_events_is_no_gain(tmp_path, text):
     old, new = save(tmp_path / "old", GENERIC), save(tmp_path / "new", text)
     assert cli.main(["diff", str(old), str(new), "--lanes=*"]) == 2
