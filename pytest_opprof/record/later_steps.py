@@ -48,18 +48,18 @@ class LaterSteps:
                 read = heap.reader(steps)
                 (trace,) = yield from self.profiles.take(self._plan(steps), before_step=read)
                 recording.watched_steps = steps
+                recording.leak_check = trace if _grows(recording.cycles[-1]) else None
                 recording.may_be_uneven = looks_uneven(self.profiles.last.steps_us)
             elif self.stepper.left > _RESERVED_STEPS:
                 yield from heap.watch_two_steps(self.stepper)
         if steps and _differ(recording.cycles[-1], trace):
-            # If the steps run out, this one still tells a leak from a buffer.
-            recording.later, recording.watched_steps = trace, 0
+            recording.watched_steps = 0  # until it is known how they differ
             if (longer := self._room(_LONGER * steps)) >= steps:
-                yield from self._keep(longer)
+                recording.later_from_step = self.stepper.done
+                (recording.later,) = yield from self.profiles.take(self._plan(longer))
                 recording.watched_steps = steps
-        elif steps and (_grows(trace) or _grows(recording.cycles[-1])):
-            recording.later = trace
-        elif not steps:
+                recording.leak_check = recording.leak_check and recording.later
+        if not steps or _grows(recording.later or trace):
             yield from self.check_for_leak()
         if heap.grew is False:
             recording.host_retained_bytes = 0
@@ -68,19 +68,19 @@ class LaterSteps:
             recording.host_retained_bytes, recording.host_leaks = leak
 
     def check_for_leak(self) -> Steps[None]:
-        """Tells a leak of tensors from a buffer that is still filling."""
+        """Tells a leak from a buffer that is still filling, and from the profiler's own doing.
+
+        Recording shapes can keep tensors alive, such as those made under vmap.
+        """
         steps = max(_FEWEST_STEPS_FOR_A_LEAK, self._room(_STEPS))
         if _grows(self.recording.cycles[-1]) and self.stepper.left > steps + self.plan.active:
-            yield from self._keep(steps)
+            plan = Plan(warmup=0, active=steps, profiler={"record_shapes": False})
+            (self.recording.leak_check,) = yield from self.profiles.take(plan)
 
     def _room(self, steps: int) -> int:
         cycle = self.recording.cycles[-1]
         events = (len(cycle.events) + len(cycle.allocations)) / self.plan.active
         return int(min(steps, _MOST_EVENTS / events, self.stepper.left - _RESERVED_STEPS))
-
-    def _keep(self, steps: int) -> Steps[None]:
-        self.recording.later_from_step = self.stepper.done
-        (self.recording.later,) = yield from self.profiles.take(self._plan(steps))
 
     def _plan(self, steps: int) -> Plan:
         kept = ("record_shapes", "profile_memory")

@@ -72,7 +72,8 @@ class Recording:
     warm_cycles: list[Trace] = field(default_factory=list)  # taken later, for device time alone
     first_call: Trace | None = None  # or its beginning
     first_call_us: float | None = None
-    later: Trace | None = None  # a longer cycle, kept if steps differ or memory grows
+    later: Trace | None = None  # a longer cycle, taken if steps differ
+    leak_check: Trace | None = None  # one without shapes, taken if memory grew
     later_from_step: int = 0
     watched_steps: int = 0
     may_be_uneven: bool = False  # some of the watched steps were slow

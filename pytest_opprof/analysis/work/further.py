@@ -22,20 +22,24 @@ _UNSETTLED_SHARE = 1 / 6  # of the steps: these still free blocks that are older
 _CACHED = 10  # setting up an optimizer's state only doubles or triples a first step
 
 
+def add_leak_check(work: Work, trace: Trace) -> None:
+    late = split_steps(trace)[-_LATE_STEPS:]
+    work.counts["retained_bytes"] = as_count([max(0, one.retained_bytes) for one in late])
+
+
 def add_later_steps(
     work: Work, trace: Trace, first_step: int, *, has_kernels: bool, has_memory: bool
 ) -> None:
     steps = split_steps(trace)
-    if has_memory:
-        late = steps[-_LATE_STEPS:]
-        work.counts["retained_bytes"] = as_count([max(0, one.retained_bytes) for one in late])
-    if not work.watched_steps:
-        return
     skipped = max(1, round(len(steps) * _UNSETTLED_SHARE))
     # As on the CPU, since a kernel that the profiler lost would look like a step that differs.
     series = count_steps([steps], has_kernels=False, has_memory=has_memory).series
     if has_memory:
-        series["retained_bytes"] = [step.retained_bytes for step in steps]
+        # What every step keeps is for the leak check to say. This is what comes on top.
+        sizes = [step.retained_bytes for step in steps]
+        every_step = max(0, min(sizes[skipped:]))
+        checked = work.counts["retained_bytes"].low if every_step else 0
+        series["retained_bytes"] = [size - every_step + checked for size in sizes]
     if has_kernels:
         del series["kernel_count"]
     counts = {name: values[skipped - len(steps) :] for name, values in series.items()}
@@ -59,7 +63,8 @@ def _describe_period(work: Work, steps: list[Step], has_kernels: bool, has_memor
     except IncompleteProfile:
         return
     if has_memory:
-        work.counts |= count_steps([steps], has_kernels=False, has_memory=True).work.counts
+        memory = count_steps([steps], has_kernels=False, has_memory=True).work.counts
+        work.counts |= {name: memory[name] for name in ("allocated_bytes", "peak_bytes")}
     work.counts |= whole.counts
     work.ops, work.kernels, work.regions = whole.ops, whole.kernels, whole.regions
     work.uncounted, work.break_reasons = whole.uncounted, whole.break_reasons

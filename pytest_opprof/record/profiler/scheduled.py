@@ -79,6 +79,7 @@ class Profiler:
                 self._stop()
                 if sys.getprofile() is not python_profiler:  # with_stack removes it
                     sys.setprofile(python_profiler)
+        self._profile = None  # it holds kilobytes for each event
         if len(self._cycles) != self._plan.repeat:
             raise Unmeasurable("the profiler gave no trace; run with -s to see its messages")
         return self._cycles

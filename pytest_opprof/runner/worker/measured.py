@@ -11,7 +11,12 @@ from msgspec import Struct
 from pytest_opprof.analysis.work.attribution import attribute
 from pytest_opprof.analysis.work.counting import Counted, IncompleteProfile, count_work
 from pytest_opprof.analysis.work.flops import FormulaError
-from pytest_opprof.analysis.work.further import add_later_steps, add_other_threads, describe_cache
+from pytest_opprof.analysis.work.further import (
+    add_later_steps,
+    add_leak_check,
+    add_other_threads,
+    describe_cache,
+)
 from pytest_opprof.model.record import Conditions, Record
 from pytest_opprof.model.timing import Timing, steps_us
 from pytest_opprof.model.work import Count, Row, Work
@@ -99,6 +104,8 @@ def _count(measured: Measured, plan: Plan, recording: Recording) -> None:
     counted = count_work(recording.cycles, **seen)
     work = counted.work
     work.watched_steps = recording.watched_steps
+    if recording.leak_check and recording.has_memory:
+        add_leak_check(work, recording.leak_check)
     if recording.later:
         add_later_steps(work, recording.later, recording.later_from_step, **seen)
     _add_threads_and_heap(work, recording, counted.notes)
