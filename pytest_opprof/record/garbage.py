@@ -12,16 +12,20 @@ from pathlib import Path
 
 # A full collection takes a tenth of a second, which is too long to spend on every small test.
 _WORTH_COLLECTING_BYTES = 32 << 20
+# Freed memory stays resident and is used again first, so growth alone would come ever later.
+_MOST_TESTS_BETWEEN = 50
 
 
 class GarbageCollector:
     def __init__(self) -> None:
         self._after_last_bytes = resident_bytes() or 0
+        self._tests = 0
 
     def collect_if_grown(self) -> None:
+        self._tests += 1
         now_bytes = resident_bytes()
         grown = now_bytes is None or now_bytes - self._after_last_bytes > _WORTH_COLLECTING_BYTES
-        if grown and gc.isenabled():
+        if (grown or self._tests % _MOST_TESTS_BETWEEN == 0) and gc.isenabled():
             gc.collect()
             self._after_last_bytes = resident_bytes() or 0
 

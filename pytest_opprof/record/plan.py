@@ -32,7 +32,7 @@ class Plan:
     ranges: str | None = None
     explain: bool = True
     may_watch_operators: bool = True  # the step can bear a dispatch mode
-    needs_memory: bool = False  # for a budget, however large the step
+    needs_counts: bool = False  # memory and FLOPs, for a budget, however large the step
     count_first_call: bool = True  # under a profiler, which slows it
     lines: Sequence[Callable[..., Any]] = ()
     profiler: Mapping[str, Any] = field(default_factory=dict)
@@ -65,6 +65,7 @@ class Recording:
     device_model: str = ""
     has_kernels: bool = False
     has_memory: bool = True
+    has_shapes: bool = True
     lock_name: str = "cpu"
     torch_version: str = ""
     threads: int = 1

@@ -154,7 +154,9 @@ class Recorder:
         threads = OtherThreads()
         with threads.noting_new_ones():
             yield from self._first_steps.run(self._steppers, reserved)
-        self.plan, notes = fit_to_size(self.plan, self._first_steps.operators)
+        self.plan, notes = fit_to_size(
+            self.plan, self._first_steps.operators, self.recording.first_call
+        )
         self.recording.notes += notes
         if self.plan.device is None:  # the first step may have been the first to use it
             self._use(find_device(None))
@@ -189,6 +191,7 @@ class Recorder:
             cycles = yield from profiles.retake_while_incomplete(self.plan, cycles)
         self._recompiles.check(self._stepper.done)
         recording.cycles = [profiles.label(trace) for trace in cycles]
+        recording.has_shapes = bool(self.plan.profiler.get("record_shapes", True))
         # A device that reports no blocks has not thereby allocated none.
         recording.has_memory = bool(self.plan.profiler.get("profile_memory", True)) and (
             self._device.type in ("cpu", "cuda")

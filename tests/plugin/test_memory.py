@@ -25,7 +25,7 @@ class Cycle:
         ("for batch in opprof.steps(Fresh()): kept.append(block())", MB, MB),
         ("ring = collections.deque(maxlen=8); opprof(lambda: ring.append(block()))", MB, 0),
         ("for _ in opprof.steps(): kept[:] = [Cycle()]", MB, 0),
-        ("opprof(torch.vmap(torch.vmap(torch.neg)), block().view(500, 500))", MB, 0),
+        ("opprof(torch.vmap(lambda row: row.neg().neg_()), block().view(500, 500))", MB, 0),
         ("for _ in opprof.steps(active=1): kept[:] = [block()]", MB, 0),
         ("for _ in opprof.steps(active=1, repeat=3): kept.append(block())", MB, MB),
     ],

@@ -262,12 +262,17 @@ def test_a_run_that_did_none_of_its_job_fails(project):
     assert project.update().ret == project.update().ret == 0
 
 
-@pytest.mark.parametrize(("operators", "verdict"), [(40, "new"), (101, "unmeasured")])
-def test_a_large_step_is_profiled_in_part_or_refused(project, monkeypatch, operators, verdict):
-    monkeypatch.setattr("pytest_opprof.record.profiler.size.LARGE_STEP_OPERATORS", 30)
-    monkeypatch.setattr("pytest_opprof.record.profiler.size.MOST_OPERATORS", 100)
+@pytest.mark.parametrize(
+    ("operators", "flops", "has_memory"),
+    [(10, 10 * MM_FLOPS, True), (25, 25 * MM_FLOPS, False), (60, None, False), (200, None, False)],
+)
+def test_a_large_step_is_profiled_in_part_or_refused(
+    project, monkeypatch, operators, flops, has_memory
+):
+    monkeypatch.setattr("pytest_opprof.record.profiler.size.PROFILE_BYTES", 1e6)
+    monkeypatch.setattr("pytest_opprof.record.profiler.size._events_per_operator", lambda _: 5)
     project.write(TEMPLATE.format(old=f"mm({operators}), spend(30_000)", new="pass"))
     run = project.check(WORK_ONLY)
-    assert (run.only["verdict"], run.only["peak_bytes"]) == (verdict, None)
+    assert (run.only["flops"], run.only["peak_bytes"] is not None) == (flops, has_memory)
+    assert run.only["verdict"] == ("unmeasured" if operators == 200 else "new")
     assert f"a step calls {operators} operators" in run.text
-    assert run.only["flops"] == (operators * MM_FLOPS if verdict == "new" else None)

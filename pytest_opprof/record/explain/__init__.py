@@ -14,7 +14,7 @@ from pytest_opprof.record.timing.tracers import find_tracer
 
 __tracebackhide__ = True
 
-_MOST_EVENTS_PER_STEP = 100_000  # marking them triples the events, at 3 kB each
+_MOST_EVENTS_PER_STEP = 75_000  # marking them triples the events, at 6 kB each
 _SLOW_STEP_US = 50_000
 
 

@@ -62,7 +62,7 @@ def from_recording(
         measured.trace = pack_for_report(join(recording.cycles))
     if recording.cycles and not measured.unmeasured_reason:
         try:
-            _count(measured, plan, recording)
+            _count(measured, recording)
         except IncompleteProfile as error:
             measured.unmeasured_reason = str(error)
         except FormulaError as error:
@@ -99,7 +99,7 @@ def add_times(measured: Measured) -> None:
         measured.figures["speedup"] = median(map(operator.truediv, *times_us))
 
 
-def _count(measured: Measured, plan: Plan, recording: Recording) -> None:
+def _count(measured: Measured, recording: Recording) -> None:
     seen = {"has_kernels": recording.has_kernels, "has_memory": recording.has_memory}
     counted = count_work(recording.cycles, **seen)
     work = counted.work
@@ -113,7 +113,7 @@ def _count(measured: Measured, plan: Plan, recording: Recording) -> None:
     work.precompiled, work.recompile_reasons = recording.precompiled, recording.recompile_reasons
     work.counts["recompiles"] = Count(*[len(work.compiled_at)] * 3)
     work.functions, work.lines = _rows(recording.functions), _rows(recording.lines)
-    if not plan.profiler.get("record_shapes", True):
+    if not recording.has_shapes:
         del work.counts["flops"]
     if recording.first_call:
         counted.notes += describe_cache(work, recording.first_call)
