@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pytest_opprof.analysis.causes.places import Edit
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.model.record import Record
 from pytest_opprof.model.timing import Pair, Timing
@@ -57,6 +58,7 @@ class Evidence(Struct, kw_only=True):
     same_code: bool = False  # neither the files nor the packages differ from the baseline's
     no_source: str | None = None  # why the baseline's code cannot run, although it differs
     software_changes: list[str] = []
+    edits: list[Edit] = []
     from_files: bool = False  # traces that another tool recorded
     same_file: bool = False
     missing: str | None = None  # why there is no baseline
@@ -78,6 +80,7 @@ class Evidence(Struct, kw_only=True):
         )
         if self.old_side == "ref" and sample.old_record:
             added.baseline = sample.old_record
+            added.software_changes = self.record.environment.software_changes(sample.old_record.environment)
         elif self.baseline and sample.old_record and sample.old_record.samples:
             added.baseline = replace(self.baseline, samples=sample.old_record.samples)
         elif self.old_side == "source" and sample.failure and not added.pairs:

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from pytest_opprof.analysis.causes.culprits import Culprit
+from pytest_opprof.analysis.causes.places import Edit
 from pytest_opprof.model.work import Work
 
 Verdict = Literal[
@@ -50,6 +51,8 @@ class Result(Struct, kw_only=True):
     work: Work | None = None
     baseline_work: Work | None = None
     culprits: list[Culprit] = []  # likeliest first
+    edits: list[Edit] = []  # likeliest first
+    slower_by_us: float = 0.0  # 0 unless time regressed
     stored: bool = False  # this run wrote it as the new baseline
 
     @property
@@ -71,6 +74,13 @@ class Result(Struct, kw_only=True):
         if self.metric == "wall_us" and self.baseline_wall_us not in (None, self.baseline_us):
             return "wall"
         return "mean" if self.metric == "mean_us" else ""
+
+    def share_explained(self, culprits: int) -> float | None:
+        """How much of a slowdown the first few culprits account for."""
+        listed = [one for one in self.culprits[:culprits] if one.is_timed]
+        if not (self.slower_by_us and listed):
+            return None
+        return min(1.0, max(0.0, sum(one.clear_delta_us for one in listed) / self.slower_by_us))
 
     @property
     def flops_per_s(self) -> float | None:

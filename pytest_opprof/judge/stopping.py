@@ -33,6 +33,9 @@ def next_sample(evidence: Evidence, rules: Rules) -> Need | None:
             return first_pair
     worst = found.checks[0].verdict
     failed = worst == "over_budget" or (worst == "regressed" and not rules.update)
+    unexplained = worst == "regressed" and len(evidence.pairs) == 1 and not evidence.old_record
+    if unexplained and evidence.can_pair and not limits.is_last_look(evidence, rules):
+        return Need(True, 1, 1)  # the second pair also finds the old side's lines
     unsettled = any(one.open and (one.suspect or not failed) for one in found.checks)
     if unsettled and not limits.is_last_look(evidence, rules):
         if not evidence.pairs:

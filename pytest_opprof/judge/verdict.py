@@ -19,6 +19,7 @@ from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.record import Record
 from pytest_opprof.model.timing import median_us, steps_us
 from pytest_opprof.model.units import plural
+from pytest_opprof.model.work import Work
 
 _MOST_CULPRITS = 10  # as many as fit on the report's first screen
 
@@ -122,17 +123,22 @@ def _explain(result: Result, evidence: Evidence, found: Assessment) -> None:
         notes += describe_work(baseline.work, work, but=but)
         if evidence.software_changes:
             notes.append(f"since the baseline: {'; '.join(evidence.software_changes)}")
-        regressed = [METRICS[one.metric or ""] for one in checks if one.verdict == "regressed"]
-        telling = min(regressed, key=lambda metric: metric.rank).name if regressed else None
-        slower = (
-            one.time_us - one.baseline_us for one in found.times if one.verdict == "regressed"
-        )
         # The old side's own profile has this machine's times.
-        if evidence.old_record:
-            result.baseline_work = evidence.old_record.work
-        old = result.baseline_work or baseline.work
-        diagnosis = diagnose(old, work, telling, max(slower, default=0.0))
+        old = result.baseline_work = (evidence.old_record or baseline).work
         if not result.fails and not (work.series or old.series):
             notes += describe_additions(old, work)
-        result.causes, result.culprits = diagnosis.causes, diagnosis.culprits[:_MOST_CULPRITS]
+        _name_causes(result, evidence, found, old)
     result.notes[:0] = notes
+
+
+def _name_causes(result: Result, evidence: Evidence, found: Assessment, old: Work) -> None:
+    new_us, old_us = result.mean_us or result.wall_us, result.baseline_mean_us or result.baseline_wall_us
+    work = result.work = evidence.record.work.scaled_to(new_us) if new_us else evidence.record.work
+    old = result.baseline_work = old.scaled_to(old_us) if old_us else old
+    regressed = [METRICS[one.metric or ""] for one in found.checks if one.verdict == "regressed"]
+    telling = min(regressed, key=lambda one: one.rank).name if regressed else None
+    slower = (one.time_us - one.baseline_us for one in found.times if one.verdict == "regressed")
+    result.slower_by_us = max(slower, default=0.0)
+    diagnosis = diagnose(old, work, telling, result.slower_by_us, evidence.edits)
+    result.causes, result.edits = diagnosis.causes, diagnosis.edits
+    result.culprits = diagnosis.culprits[:_MOST_CULPRITS]

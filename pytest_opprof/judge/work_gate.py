@@ -12,6 +12,8 @@ from pytest_opprof.model.metrics import COUNTS, METRICS
 from pytest_opprof.model.units import format_change, format_metric
 from pytest_opprof.model.work import Count, Rounding, Work
 
+_FEW_CALLS = 0.02  # Python's calls vary by less than this with its caches
+
 
 def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
     """A check for each count that grew too much."""
@@ -28,7 +30,7 @@ def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
             name, max(means.old, 0), means.new - means.doubt - doubt, tolerance
         ):
             checks.append(Check("regressed", name, _describe_means(name, means)))
-    return checks
+    return sorted(checks, key=lambda one: METRICS[one.metric or ""].rank)
 
 
 def has_shrunk(old: Work, new: Work) -> bool:
@@ -47,7 +49,7 @@ def find_mismatch(stored: Work, counted: Work) -> str | None:
         tolerance = METRICS[name].tolerance or 0.0
         differs = _grew(name, before, now, tolerance) or _grew(name, now, before, tolerance)
         # Those depend on how many steps ran, and on the blocks that were cached.
-        if differs and name != "recompiles" and not any(counted.rounding.get(name, ())):
+        if differs and name not in ("recompiles", "python_calls") and not any(counted.rounding.get(name, ())):
             return _describe(name, before, now)
     return None
 
@@ -74,6 +76,7 @@ def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:
         _describe(name, before, now)
         for name, before, now in pairs
         if (before.low, before.high) != (now.low, now.high) and name not in (but, "kernel_count")
+        if name != "python_calls" or abs(now.median - before.median) > _FEW_CALLS * before.median
     ]
     if (
         changes
@@ -100,7 +103,11 @@ def same_work(old: Work, new: Work) -> bool:
             found[row.name, row.dtype] += round(100 * row.calls)
         return found
 
-    return (old.counts, old.uncounted, calls(old)) == (new.counts, new.uncounted, calls(new))
+    def counts(work: Work) -> dict[str, Count | None]:
+        # Python's calls change with its version and its caches, which is no reason for a new file.
+        return {name: None if name == "python_calls" else one for name, one in work.counts.items()}
+
+    return (counts(old), old.uncounted, calls(old)) == (counts(new), new.uncounted, calls(new))
 
 
 def show_count(name: str, count: Count) -> str:

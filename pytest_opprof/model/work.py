@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 TABLES = ("ops", "kernels", "regions", "functions", "lines")
+BUSIEST_FUNCTIONS = 20  # listed for their calls, and as many for their time
 
 
 class Count(NamedTuple):
@@ -16,6 +18,18 @@ class Count(NamedTuple):
     low: int
     median: int
     high: int
+
+
+class Frame(NamedTuple):
+    """A function on the way to an operator, at the line that it had reached."""
+
+    function: str
+    source: str  # such as "model.py:41"; a baseline keeps only the file
+    code: str = ""
+
+
+def file_of(source: str) -> str:
+    return re.sub(r":\d+$", "", source)
 
 
 class Row(Struct, omit_defaults=True):
@@ -35,6 +49,15 @@ class Row(Struct, omit_defaults=True):
     module: str = ""  # such as "blocks.*.attn"
     source: str = ""  # such as "model.py:41"
     code: str = ""  # the text of that line
+    library: Frame | None = None  # the innermost line in an installed package, below `source`
+    path: tuple[Frame, ...] = ()  # outermost first, without torch's and Python's own functions
+    arguments: dict[str, str] = {}  # those that decide how it runs, such as a mask
+    noise_us: float = 0.0  # how far its time varied between steps
+    python_calls: int = 0  # of a function: its own, and those of torch's and Python's helpers
+
+    @property
+    def innermost(self) -> Frame:
+        return self.library or Frame("", self.source, self.code)
 
 
 class Series(Struct):
@@ -71,6 +94,9 @@ class Work(Struct, omit_defaults=True):
     unseen: str = ""  # who else worked during the steps, uncounted, such as "other processes"
     unawaited: bool = False  # other threads went on working after a step had ended
     may_be_truncated: bool = False  # the trace file that it was read from
+    holders: list[str] = []  # what keeps retained memory alive, such as "Metric.preds"
+    profiled_us: float = 0.0  # a step under the profiler, which the rows' times are parts of
+    traced_us: float = 0.0  # the same under cProfile, for the functions
     rounding: dict[str, Rounding] = {}  # by count
     host_leaks: list[Row] = []  # the lines behind host_retained_bytes
 
@@ -79,9 +105,29 @@ class Work(Struct, omit_defaults=True):
         return None if found is None else found.median
 
     def without_times(self) -> Work:
-        """What holds on any machine. Python's tables are nothing but times."""
+        """What holds on any machine."""
         untimed = {
-            table: [replace(row, time_us=0.0) for row in getattr(self, table)]
-            for table in ("ops", "kernels", "regions")
+            table: [replace(row, time_us=0.0, noise_us=0.0) for row in getattr(self, table)]
+            for table in ("ops", "kernels", "regions", "functions")
         }
-        return replace(self, functions=[], lines=[], **untimed)
+        # Some functions are listed only for their time.
+        untimed["functions"].sort(key=lambda row: (-row.python_calls, row.name))
+        untimed["functions"] = [row for row in untimed["functions"] if row.python_calls]
+        del untimed["functions"][BUSIEST_FUNCTIONS:]
+        return replace(self, lines=[], profiled_us=0.0, traced_us=0.0, **untimed)
+
+    def scaled_to(self, step_us: float) -> Work:
+        """With times as they would be in an unprofiled step of that length."""
+
+        def scaled(rows: list[Row], whole_us: float) -> list[Row]:
+            factor = step_us / (whole_us or max(step_us, sum(row.time_us for row in rows)))
+            return [
+                replace(row, time_us=row.time_us * factor, noise_us=row.noise_us * factor)
+                for row in rows
+            ]
+
+        functions = scaled(self.functions, self.traced_us)
+        if self.kernels:  # a device's times need no scaling
+            return replace(self, functions=functions)
+        ops, regions = (scaled(rows, self.profiled_us) for rows in (self.ops, self.regions))
+        return replace(self, ops=ops, regions=regions, functions=functions)

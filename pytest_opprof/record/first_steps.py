@@ -93,7 +93,7 @@ class FirstSteps:
 class _Counter(OperatorWatch):
     operators = 0
 
-    def before_operator(self, caller: FrameType | None) -> None:
+    def before_operator(self, *_: object) -> None:
         self.operators += 1
 
 

@@ -66,6 +66,10 @@ class LaterSteps:
         elif heap.grew and self.stepper.left >= 2 * _STEPS + _RESERVED_STEPS:
             leak = yield from measure_leak(self.stepper, _STEPS, self.collect, self.code)
             recording.host_retained_bytes, recording.host_leaks = leak
+        longest = recording.leak_check or recording.later
+        late_bytes = _net_bytes(longest)[-(steps // 2 or 1) :] if longest else [0]
+        grows = sum(late_bytes) >= _SUSPICIOUS_BYTES * len(late_bytes)
+        recording.leaks = grows or bool(recording.host_retained_bytes)
 
     def check_for_leak(self) -> Steps[None]:
         """Tells a leak from a buffer that is still filling, and from the profiler's own doing.

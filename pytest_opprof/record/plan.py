@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_opprof.model.timing import Timing
 from pytest_opprof.trace.model import Trace
-from pytest_opprof.trace.sites import Marked, Place, PythonTime
+from pytest_opprof.trace.sites import Marked, Place, PythonProfile, PythonTime
 
 OTHER_THREADS = "other threads"
 
@@ -75,6 +75,7 @@ class Recording:
     first_call_us: float | None = None
     later: Trace | None = None  # a longer cycle, taken if steps differ
     leak_check: Trace | None = None  # one without shapes, taken if memory grew
+    leaks: bool = False
     later_from_step: int = 0
     watched_steps: int = 0
     may_be_uneven: bool = False  # some of the watched steps were slow
@@ -92,8 +93,8 @@ class Recording:
     recompile_reasons: list[str] = field(default_factory=list)
     precompiled: bool = False
     sites: Marked | None = None
-    functions: list[PythonTime] = field(default_factory=list)
+    python: PythonProfile | None = None
+    holders: list[str] = field(default_factory=list)
     lines: list[PythonTime] = field(default_factory=list)
-    files: set[str] = field(default_factory=set)  # whose code ran in a step
     unmeasured_reason: str | None = None
     notes: list[str] = field(default_factory=list)

@@ -27,11 +27,15 @@ class OperatorWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "namespace", "") != "profiler":
             # On a device, backward runs on a thread that has no Python caller.
-            self.before_operator(sys._getframe().f_back)
+            self.before_operator(sys._getframe().f_back, func, args, kwargs or {})
         return func(*args, **kwargs or {})
 
-    def before_operator(self, caller: FrameType | None) -> None:
+    def before_operator(self, caller: FrameType | None, func: Any, args: Any, kwargs: Any) -> None:
         raise NotImplementedError
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [one.name for one in getattr(getattr(operator, "_schema", None), "arguments", ())]
 
 
 def third_party_backend() -> str:

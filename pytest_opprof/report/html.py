@@ -18,6 +18,7 @@ from pytest_opprof.model.metrics import COUNTS
 from pytest_opprof.report import plots
 from pytest_opprof.report.anchor import anchor
 from pytest_opprof.report.files import write_whole
+from pytest_opprof.report.message import describe_place
 from pytest_opprof.report.privacy import HomeHider
 from pytest_opprof.report.terminal import describe_reference, nothing_compared, warnings
 from pytest_opprof.report.timeline import TimelinePacker
@@ -88,6 +89,7 @@ def _environment(hider: HomeHider) -> jinja2.Environment:
     environment.globals.update(
         anchor=anchor,
         describe_reference=describe_reference,
+        describe_place=describe_place,
         pair_rows=pair_rows,
         by_cause=total_by_cause_ns,
         sample_plot=plots.sample_plot,

@@ -64,6 +64,9 @@ def _entry(result: Result) -> dict[str, Any]:
         "flops_per_s": result.flops_per_s,
         "uncounted": work.uncounted if work else None,
         "culprits": [_culprit(culprit) for culprit in result.culprits],
+        "share_explained": result.share_explained(len(result.culprits)),
+        "edits": result.edits,
+        "holders": work.holders if work else None,
     }
 
 
@@ -71,9 +74,13 @@ def _culprit(culprit: Culprit) -> dict[str, Any]:
     calls = round(culprit.delta("calls"), 2)
     return {
         "op": culprit.row.name,
-        "delta_us": round(culprit.delta("time_us"), 1) if culprit.is_timed else None,
+        "delta_us": round(culprit.clear_delta_us, 1) if culprit.is_timed else None,
         "delta_calls": int(calls) if calls.is_integer() else calls,
         "delta_bytes": int(culprit.delta("allocated_bytes")),
         "source": culprit.row.source or None,
         "module": culprit.row.module or None,
+        "library_source": culprit.row.library.source if culprit.row.library else None,
+        "path": [f"{one.function} at {one.source}" for one in culprit.row.path if one.source],
+        "changed_arguments": culprit.changed_arguments,
+        "delta_python_calls": int(culprit.delta("python_calls")),
     }

@@ -6,13 +6,15 @@ import re
 from collections.abc import Sequence
 
 from pytest_opprof.judge.result import Result
-from pytest_opprof.model.units import printable
+from pytest_opprof.judge.work_gate import show_count
+from pytest_opprof.model.metrics import COUNTS, METRICS
+from pytest_opprof.model.units import format_change, format_us, printable
 from pytest_opprof.report import terminal
 from pytest_opprof.report.message import explanation
 from pytest_opprof.report.privacy import HomeHider
 
 _MOST_CHARS = 60_000  # GitHub refuses a comment of more than 65,536
-_HEADER = "| Verdict | Test | Time | Baseline | Change |\n|---|---|--:|--:|--:|\n"
+_HEADER = "| Verdict | Test | Metric | Now | Baseline | Change |\n|---|---|---|--:|--:|--:|\n"
 
 
 def to_markdown(results: Sequence[Result], incomplete: str | None = None) -> str:
@@ -25,19 +27,27 @@ def to_markdown(results: Sequence[Result], incomplete: str | None = None) -> str
         text += "**Nothing was compared.**\n\n"
     if compared := terminal.comparisons(ordered):
         text += f"{compared[0].upper()}{compared[1:]}.\n\n"
+    failing = [one for one in ordered if one.fails]
+    text += _table(failing, _MOST_CHARS // 4)
+    text += _within([_details(one) for one in failing], _MOST_CHARS // 3, "explanations")
     warnings = [f"**Warning:** {_code(line)}\n\n" for line in terminal.warnings(ordered)]
-    text += _within(warnings, _MOST_CHARS // 20, "warnings")
-    notable = [one for one in ordered if one.fails or one.verdict != "unchanged"]
-    rest = [one for one in ordered if not one.fails and one.verdict == "unchanged"]
-    explained = [one for one in notable if one.fails or not (one.stored or one.verdict == "new")]
-    text += _table(notable, _MOST_CHARS // 3)
-    text += _within([_details(one) for one in explained], _MOST_CHARS // 3, "explanations")
-    remarks = [f"- {_code(one.label)}: {_code(note)}\n" for one in rest for note in one.notes]
-    text += _within(remarks, _MOST_CHARS // 40, "notes") + "\n" * bool(remarks)
+    text += _within(warnings, _MOST_CHARS // 40, "warnings")
+
+    accepted = [one for one in ordered if one.stored and one.baseline_work and not one.fails]
+    if accepted:
+        text += f"**This update accepts:**\n\n{_table(accepted, _MOST_CHARS // 20)}"
+        text += _within([_details(one) for one in accepted], _MOST_CHARS // 10, "explanations")
+    rest = [one for one in ordered if not (one.fails or (one.stored and one.baseline_work))]
     if rest:
-        table = _table(rest, _MOST_CHARS // 4)
-        text += f"<details><summary>{len(rest)} unchanged</summary>\n\n{table}</details>\n"
+        remarks = [f"- {_code(one.label)}: {_code(line)}\n" for one in rest for line in _remarks(one)]
+        body = _table(rest, _MOST_CHARS // 8) + _within(remarks, _MOST_CHARS // 20, "notes")
+        text += f"<details><summary>{terminal.counts(rest)}</summary>\n\n{body}\n</details>\n"
     return HomeHider().text(text)
+
+
+def _remarks(result: Result) -> list[str]:
+    says_more = result.verdict != "unchanged" and not result.stored
+    return [result.reason] * says_more + result.notes
 
 
 def _table(results: Sequence[Result], room: int) -> str:
@@ -60,16 +70,39 @@ def _row(result: Result) -> str:
         f"**{result.verdict}**" if result.fails else result.verdict,
         # A table takes a pipe for its own even inside a code span.
         _code(result.label).replace("|", "\\|"),
-        *terminal.describe_times(result),
-        terminal.describe_change(result) or "",
+        *_deciding_figures(result),
     )
     return f"| {' | '.join(cells)} |\n"
 
 
+def _deciding_figures(result: Result) -> list[str]:
+    """The metric's name, its value, the baseline's, and the change."""
+    name = result.metric or "time_us"
+    if name == "first_call_us":
+        return [METRICS[name].words, format_us(result.first_call_us or 0) * bool(result.first_call_us), "", ""]
+    if name == "speedup":
+        return [name, f"{result.speedup:.2f}x", "", ""]
+    if METRICS[name].is_time and result.time_us is not None:
+        times = ("" if us is None else format_us(us) for us in result.compared_us)
+        word = f"{result.compared_time} time".strip()
+        return [word, *times, terminal.describe_change(result) or ""]
+    name = name if name in COUNTS else "flops"
+    now, was = (work.counts.get(name) if work else None for work in (result.work, result.baseline_work))
+    exact = now and was and now.low == now.high and was.low == was.high > 0
+    change = format_change(now.median / was.median - 1) if now and was and exact else ""
+    return [METRICS[name].words, *(show_count(name, one) if one else "" for one in (now, was)), change]
+
+
 def _details(result: Result) -> str:
-    body = "\n  ".join(explanation(result))
+    text = _code(result.label) + _block("text", "\n  ".join(explanation(result)))
+    for edit in result.edits[:1]:
+        text += f"Edited: {_code(f'{edit.function} at {edit.source}')}{_block('diff', edit.diff)}"
+    return text
+
+
+def _block(language: str, body: str) -> str:
     fence = _backticks(body, least=3)
-    return f"{_code(result.label)}\n{fence}text\n{body}\n{fence}\n\n"
+    return f"\n{fence}{language}\n{body.rstrip()}\n{fence}\n\n"
 
 
 def _code(text: str) -> str:

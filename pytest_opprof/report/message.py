@@ -31,7 +31,7 @@ def headline(result: Result) -> str:
 
 def explanation(result: Result) -> list[str]:
     """The headline, then the cause from the general to the particular, then any notes."""
-    lines = [*result.causes, *map(describe_culprit, result.culprits[:_SHOWN_CULPRITS])]
+    lines = [*result.causes, *map(describe_culprit, result.culprits[: shown_culprits(result)])]
     if (
         not lines
         and result.verdict == "over_budget"
@@ -39,14 +39,26 @@ def explanation(result: Result) -> list[str]:
         and result.metric != "first_call_us"
     ):
         lines += _largest(result.work, result.metric)
-    return [printable(line) for line in (headline(result), *lines, *result.notes)]
+    notes = list(result.notes)
+    if (share := result.share_explained(shown_culprits(result))) is not None:
+        which = "this accounts" if shown_culprits(result) == 1 else "these account"
+        accounted = f"{which} for {share:.0%} of the +{format_us(result.slower_by_us)}"
+        notes[:1] = ["; ".join([accounted, *notes[:1]])]
+    return [printable(line) for line in (headline(result), *lines, *notes)]
+
+
+def shown_culprits(result: Result) -> int:
+    """A list of what made a step slower ends before the first thing that made it faster."""
+    first = result.culprits[:_SHOWN_CULPRITS]
+    gains = (n for n, one in enumerate(first) if n and result.slower_by_us and one.clear_delta_us < 0)
+    return next(gains, len(first))
 
 
 def failure_message(result: Result, report_path: str, update_command: str | None) -> str:
     lines = explanation(result)
-    if reference := describe_reference(result):
-        lines.append(f"time compared with {reference}")
     last = f"report: {report_path}#{anchor(result.test, result.name)}"
+    if reference := describe_reference(result):
+        last = f"time compared with {reference}    {last}"
     if result.verdict == "regressed" and update_command:
         last += f"    if this is intended, accept: {update_command}"
     return "\n  ".join([*lines, last])
@@ -60,7 +72,7 @@ def _largest(work: Work, metric: str | None) -> list[str]:
     rows = sorted(work.ops or work.kernels, key=lambda row: -getattr(row, field))
     unit = {"calls": " calls", "syncs": " syncs"}.get(field, "")
     return [
-        "   ".join(filter(None, (_title(row), format_metric(field, amount) + unit, _place(row))))
+        "   ".join(filter(None, (_title(row), format_metric(field, amount) + unit, describe_place(row))))
         for row in rows[:_SHOWN_CULPRITS]
         if (amount := getattr(row, field))
     ]
@@ -71,8 +83,12 @@ def _title(row: Row) -> str:
     return f"{name} {row.shape}".rstrip()
 
 
-def _place(row: Row) -> str:
-    return " in ".join(filter(None, (row.source, row.module)))
+def describe_place(row: Row) -> str:
+    if row.python_calls:  # a function, whose module is its package
+        own = [one.source for one in row.path if not one.source.startswith(f"{row.module}/")]
+        return " from ".join([row.source, *own[:1]]) if row.module else row.source
+    place = " in ".join(filter(None, (row.innermost.source, row.module)))
+    return f"{place}, from {row.source}" if row.source != row.innermost.source else place
 
 
 def update_command(flags: list[str], tests: list[str]) -> str:
@@ -88,18 +104,23 @@ def describe_culprit(culprit: Culprit) -> str:
         parts.append(f"was {old.shape}")
     if old and new and old.dtype != new.dtype:
         parts.append(f"{old.dtype} -> {new.dtype}")
-    for field, show in (
-        ("time_us", format_us),
-        ("allocated_bytes", format_bytes),
-        ("flops", format_flops),
+    parts += culprit.changed_arguments[:2]
+    if (calls := culprit.delta("python_calls")) and old and old.python_calls:
+        parts.append(f"{calls:+,.0f} Python calls")
+    elif calls:
+        parts.append(f"{row.python_calls:,} Python calls")
+    for delta, show in (
+        (culprit.clear_delta_us, format_us),
+        (culprit.delta("allocated_bytes"), format_bytes),
+        (culprit.delta("flops"), format_flops),
     ):
-        if delta := culprit.delta(field):
+        if delta:
             parts.append(("+" if delta > 0 else "") + show(delta))
     if not culprit.delta("allocated_bytes"):
         for field, words in (("kept_bytes", "kept"), ("peak_bytes", "at the peak")):
             if culprit.delta(field) > 0:
                 parts.append(f"+{format_bytes(culprit.delta(field))} {words}")
                 break
-    if place := _place(row):
+    if place := describe_place(row):
         parts.append(place)
     return "   ".join(parts)

@@ -35,6 +35,7 @@ class _Header(Struct):
 class _Columns(Struct):
     row_lines: dict[str, list[int]] = {}
     row_times_us: dict[str, list[float]] = {}
+    row_noise_us: dict[str, list[float]] = {}
 
 
 class _AllColumns(Struct):
@@ -85,6 +86,8 @@ def _take_apart(record: Record) -> dict[str, Any]:
                 columns.row_lines[table] = lines
             if any(times_us := [row.time_us for row in rows]):
                 columns.row_times_us[table] = times_us
+            if any(noise_us := [row.noise_us for row in rows]):
+                columns.row_noise_us[table] = noise_us
     summary = (
         {"median_us": round(median_us(record.samples, "time_us"), 3)} if record.samples else {}
     )
@@ -101,9 +104,10 @@ def _put_back(record: Record, columns: _Columns) -> None:
         rows: list[Row] = getattr(record.work, table)
         lines = columns.row_lines.get(table, [0] * len(rows))
         times_us = columns.row_times_us.get(table, [row.time_us for row in rows])
-        if not len(rows) == len(lines) == len(times_us):
+        noise_us = columns.row_noise_us.get(table, [0.0] * len(rows))
+        if not len(rows) == len(lines) == len(times_us) == len(noise_us):
             raise CorruptBaseline(f"is damaged (the lines or times do not fit the rows of {table})")
-        for row, line, time_us in zip(rows, lines, times_us, strict=True):
+        for row, line, time_us, row.noise_us in zip(rows, lines, times_us, noise_us, strict=True):
             row.source, row.time_us = f"{row.source}:{line}" if line else row.source, time_us
 
 
@@ -113,17 +117,17 @@ def _place(row: Row) -> tuple[str, int]:
 
 
 def _reading_order(row: Row) -> tuple[object, ...]:
-    return *_place(row), row.module, row.name, row.dtype
+    return *_place(row), row.module, row.name, row.dtype, row.library or ()
 
 
 def _lasting_fields(row: Row) -> dict[str, Any]:
-    fields = msgspec.to_builtins(row) | {"time_us": 0, "source": _place(row)[0]}
+    fields = msgspec.to_builtins(row) | {"time_us": 0, "noise_us": 0, "source": _place(row)[0]}
     return {key: value for key, value in fields.items() if value or key in ("name", "calls")}
 
 
 def _layout(value: Any, indent: str) -> str:
     inner = indent + " "
-    if isinstance(value, dict) and any(isinstance(v, dict | list | tuple) for v in value.values()):
+    if isinstance(value, dict) and "calls" not in value and any(isinstance(v, dict | list | tuple) for v in value.values()):
         lines = [f"{inner}{json.dumps(key)}: {_layout(item, inner)}" for key, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from pytest_opprof.model.record import Record
 from pytest_opprof.model.timing import Timing, steps_us
+from pytest_opprof.model.work import Frame, Row, Work, file_of
 
 # The deciles, with both ends. The stored rule reads only the first decile and the median.
 _STORED_ROUNDS = 11
@@ -17,12 +18,24 @@ _STORED_ROUNDS = 11
 def for_baseline(record: Record) -> Record:
     if record.conditions.work_only:
         return as_work_only(record)
-    return replace(record, samples=[_deciles(sample) for sample in record.samples])
+    samples = [_deciles(sample) for sample in record.samples]
+    return replace(record, work=_without_line_numbers(record.work), samples=samples)
 
 
 def as_work_only(record: Record) -> Record:
     conditions = replace(record.conditions, work_only=True)
-    return replace(record, conditions=conditions, work=record.work.without_times(), samples=[])
+    work = _without_line_numbers(record.work.without_times())
+    return replace(record, conditions=conditions, work=work, samples=[])
+
+
+def _without_line_numbers(work: Work) -> Work:
+    """In call paths, where any edit above would change them."""
+
+    def lasting(row: Row) -> Row:
+        library = row.library and row.library._replace(source=file_of(row.library.source))
+        return replace(row, library=library, path=tuple(Frame(one.function, "") for one in row.path))
+
+    return replace(work, ops=list(map(lasting, work.ops)), functions=list(map(lasting, work.functions)))
 
 
 def _deciles(sample: Timing) -> Timing:

@@ -12,10 +12,27 @@ class Place(NamedTuple):
     code: str  # the text of that line
 
 
+class Call(NamedTuple):
+    function: str
+    source: str
+    code: str
+
+
+class Definition(NamedTuple):
+    """Where a function that ran is on this machine's disk."""
+
+    function: str
+    file: str  # as it is shown
+    filename: str
+
+
 class Site(NamedTuple):
     source: str
     code: str
     module: str  # such as "blocks.*.attn"
+    path: tuple[Call, ...] = ()  # outermost first
+    in_library: bool = False  # the last of those is in an installed package
+    arguments: tuple[tuple[str, str], ...] = ()
 
 
 class Marked(NamedTuple):
@@ -34,3 +51,14 @@ class PythonTime(NamedTuple):
     calls: int
     time_us: float
     library: str = ""  # its package, unless it is the user's own
+    python_calls: int = 0
+    callers: tuple[Call, ...] = ()  # the way on which it is called most, outermost first
+    noise_us: float = 0.0
+
+
+class PythonProfile(NamedTuple):
+    functions: list[PythonTime]  # the slowest and the busiest
+    calls: int
+    step_us: float
+    files: set[str]  # whose code ran
+    definitions: set[Definition]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median_low
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_opprof.analysis.causes.culprits import Culprit, find_culprits, pair_rows
+from pytest_opprof.analysis.causes.places import Edit, depth_in_edit, find_parting, rank_edits
+from pytest_opprof.analysis.causes.python import slowest_function, slowest_line, with_most_more_calls
+from pytest_opprof.model.metrics import row_field
 from pytest_opprof.analysis.work.rows import sort_into, total
 from pytest_opprof.model.units import format_bytes, format_us, plural
 from pytest_opprof.model.work import Row, Work
@@ -18,15 +21,18 @@ _MOST_NAMES = 3
 _LEAST_BYTES = 64 << 10
 _TELLING_SHARE = 0.1
 _ROUNDING_CALLS = 0.025  # rows hold two decimals
-_NEXT_TO_NO_US = 0.01  # 0 would stand for an unknown time
+_NO_KIND_EXPLAINS = ("syncs", "graph_breaks", "recompiles", "host_retained_bytes", "python_calls")
 
 
 class Diagnosis(Struct):
     causes: list[str]
     culprits: list[Culprit]
+    edits: list[Edit] = []  # likeliest first
 
 
-def diagnose(old: Work, new: Work, metric: str | None, slower_by_us: float) -> Diagnosis:
+def diagnose(
+    old: Work, new: Work, metric: str | None, slower_by_us: float, edits: Sequence[Edit] = ()
+) -> Diagnosis:
     """`metric` is what regressed, if anything. `slower_by_us` is 0 unless time did."""
     slower = slower_by_us > 0
     culprits = find_culprits(old.ops, new.ops, slower=slower, metric=metric)
@@ -34,30 +40,62 @@ def diagnose(old: Work, new: Work, metric: str | None, slower_by_us: float) -> D
     culprits = culprits or find_culprits(old.kernels, new.kernels, slower=slower, metric=metric)
     if metric is None:
         return Diagnosis([], culprits)
+    if row_field(metric) is None:  # by time alone, an operator in edited code is likelier
+        culprits.sort(key=lambda one: not (one.work_changed or _in_edit(one.row, edits)))
     pairs = pair_rows(old.ops, new.ops)
     causes = [
         *(f"graph break: {text}" for text in new.break_reasons if _is_new(text, old.break_reasons)),
         *(f"recompiled: {text}" for text in new.recompile_reasons if metric == "recompiles"),
-        *_dtype(pairs if _dtype_matters(pairs, culprits) else []),
-        *_grad_mode(pairs),
     ]
-    if not causes:
-        causes += [*_shapes(culprits), *_replaced(old.ops, new.ops)]
+    if metric not in _NO_KIND_EXPLAINS:
+        causes += [*_dtype(pairs if _dtype_matters(pairs, culprits) else []), *_grad_mode(pairs)]
+        causes = causes or [*_arguments(culprits), *_shapes(culprits), *_replaced(old.ops, new.ops)][:1]
     causes += _memory(pairs, metric)
     if metric == "host_retained_bytes":
         leaks = [one for one in pair_rows(old.host_leaks, new.host_leaks) if one.new]
         culprits[:0] = sorted(leaks, key=lambda one: -one.delta("kept_bytes"))
-        causes[:0] = [
-            f"what this line allocates is kept: {one.row.code}" for one in culprits[: bool(leaks)]
-        ]
-    if metric.endswith("_us") and (python := _python(old, new, slower_by_us, pairs)):
-        function = f"{python.row.name} at {python.row.source}"
-        causes.append(f"the time went outside operators, into Python: {function}")
-        # The baseline lists only its slowest functions, so this one need not be new.
-        python.old = python.old or replace(python.row, time_us=_NEXT_TO_NO_US)
-        causes += _slowest_line(old, new)
-        culprits = [python, *(one for one in culprits if one.work_changed)]
-    return Diagnosis(causes, culprits)
+        causes += [f"what this line allocates is kept: {one.row.code}" for one in culprits[: bool(leaks)]]
+    if metric.endswith("retained_bytes") and new.holders:
+        causes = ["; ".join([*causes[-1:], f"held by {' and '.join(new.holders)}"])]
+
+    function = with_most_more_calls(old, new) if metric == "python_calls" else None
+    if slower and (metric.endswith("_us") or metric == "python_calls"):
+        function = function or slowest_function(old, new, slower_by_us, pairs)
+    if function:
+        culprits = [function, *(one for one in culprits if one.work_changed)]
+        causes = [_describe_function(function, slower), *slowest_line(old, new)]
+    ranked = rank_edits(edits, culprits[:_MOST_NAMES])
+    if place := _place(culprits, old, ranked):
+        causes[:1] = ["; ".join([*causes[:1], place])]
+    return Diagnosis(causes, culprits, ranked[:_MOST_NAMES])
+
+
+def _in_edit(row: Row, edits: Sequence[Edit]) -> bool:
+    return any(depth_in_edit(row, edit) == 0 for edit in edits)
+
+
+def _place(culprits: list[Culprit], old: Work, edits: list[Edit]) -> str | None:
+    """Among the many edits of an upgrade, only one that leads to the culprit is worth naming."""
+    parting = next(filter(None, (find_parting(one, old.ops) for one in culprits[:1] if one.work_changed and not one.row.python_calls)), None)
+    rows = [row for one in culprits[:1] for row in (one.new, one.old) if row]
+    leading = [edit for edit in edits if any(depth_in_edit(row, edit) is not None for row in rows)]
+    named = leading[:2] or (edits if len(edits) <= _MOST_NAMES else [])
+    if parting and not (named and len(edits) <= _MOST_NAMES):
+        return parting
+    return "edited: " + ", ".join(f"{one.function} at {one.source}" for one in named) if named else None
+
+
+def _describe_function(function: Culprit, slower: bool) -> str:
+    row = function.row
+    lead = "the time went outside operators, into Python" if slower else "more Python runs"
+    caller = f", called by {row.path[-1].function}" if row.path and row.module else ""
+    return f"{lead}: {row.name} at {row.source}{caller}"
+
+
+def _arguments(culprits: list[Culprit]) -> Iterator[str]:
+    for culprit in culprits[:_MOST_NAMES]:
+        if culprit.row.flops and (changes := culprit.changed_arguments):
+            yield f"{culprit.row.name}: {'; '.join(changes[:_MOST_NAMES])}"
 
 
 def describe_additions(old: Work, new: Work) -> list[str]:
@@ -69,7 +107,7 @@ def describe_additions(old: Work, new: Work) -> list[str]:
         if total(rows).calls > before.get(name, 0) + _ROUNDING_CALLS
     }
     added = [
-        f"{pair.row.name} (+{pair.delta('calls'):g}{', ' * bool(pair.row.source)}{pair.row.source})"
+        f"{pair.row.name} (+{pair.delta('calls'):g}{', ' * bool(pair.row.source)}{pair.row.innermost.source})"
         for pair in find_culprits(old.ops, new.ops, slower=False)
         if pair.row.name in more and pair.delta("calls") > 0
     ]
@@ -110,7 +148,10 @@ def _dtype(pairs: list[Culprit]) -> Iterator[str]:
 
 
 def _grad_mode(pairs: list[Culprit]) -> Iterator[str]:
-    if now_on := [pair for pair in pairs if pair.changed("grad") and pair.row.grad]:
+    now_on = [pair for pair in pairs if pair.changed("grad") and pair.row.grad]
+    # Autograd shows in what a step keeps, and in more than a stray operator.
+    keeps_more = sum(pair.delta("peak_bytes") for pair in pairs) > 0
+    if keeps_more and len(now_on) > _TELLING_SHARE * len(pairs):
         yield f"grad mode is now on in {_calls(now_on)}: is a torch.no_grad() missing?"
 
 
@@ -153,42 +194,3 @@ def _memory(pairs: list[Culprit], metric: str) -> Iterator[str]:
         growth[pair.row.name] += int(pair.delta(field))
     if most := [(name, size) for name, size in growth.most_common(3) if size >= _LEAST_BYTES // 4]:
         yield f"{words}: " + ", ".join(f"{format_bytes(size)} from {name}" for name, size in most)
-
-
-def _python(old: Work, new: Work, slower_by_us: float, operators: list[Culprit]) -> Culprit | None:
-    if not old.functions or not new.functions:
-        return None
-    pairs = pair_rows(old.functions, new.functions)
-    # The machine may have been slower for one of the two passes, which all functions share.
-    ratios = [p.new.time_us / p.old.time_us for p in pairs if p.old and p.new and p.old.time_us]
-    machine = max(1.0, median_low(ratios)) if len(ratios) > 2 else 1.0
-
-    def growth_us(pair: Culprit) -> float:
-        return pair.delta("time_us") - (machine - 1) * getattr(pair.old, "time_us", 0)
-
-    top = max(pairs, key=growth_us)
-    # Its time includes operators written as `a @ b`. Those of a library have the caller's line.
-    inside = (
-        pair
-        for pair in operators
-        if top.row.module
-        or not pair.row.source
-        or _holder(pair.row, new.functions) == top.row.source
-    )
-    in_operators_us = sum(pair.delta("time_us") for pair in inside)
-    return top if growth_us(top) > max(0.3 * slower_by_us, 2 * in_operators_us) else None
-
-
-def _holder(operator: Row, functions: list[Row]) -> str:
-    """The source of the nearest function above the operator's line."""
-    file, _, line = operator.source.rpartition(":")
-    starts = (function.source.rpartition(":") for function in functions)
-    above = (int(start) for own, _, start in starts if own == file and int(start) <= int(line))
-    return f"{file}:{max(above, default=0)}"
-
-
-def _slowest_line(old: Work, new: Work) -> Iterator[str]:
-    if new.lines:
-        top = max(pair_rows(old.lines, new.lines), key=lambda pair: pair.delta("time_us"))
-        if (grown_us := top.delta("time_us")) > 0:
-            yield f"+{format_us(grown_us)} on {top.row.source}: {top.row.code}"

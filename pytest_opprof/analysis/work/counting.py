@@ -76,6 +76,7 @@ def count_steps(by_cycle: list[list[Step]], *, has_kernels: bool, has_memory: bo
         regions=per_step([table.regions for table in tables]),
         uncounted=sorted({name for table in tables for name in table.uncounted}),
         break_reasons=sorted({reason for reasons in breaks for reason in reasons if reason}),
+        profiled_us=round(min(step.range.dur_ns for step in steps) / 1000, 1),
     )
     calls = Counter(e.name for step in steps for e in step.host if e.kind is Kind.OP)
     return Counted(

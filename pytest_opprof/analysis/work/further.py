@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from statistics import fmean
+
 from msgspec.structs import replace
 
 from pytest_opprof.analysis.work.calls import BACKWARD, eager_calls
@@ -67,6 +69,7 @@ def _describe_period(work: Work, steps: list[Step], has_kernels: bool, has_memor
         work.counts |= {name: memory[name] for name in ("allocated_bytes", "peak_bytes")}
     work.counts |= whole.counts
     work.ops, work.kernels, work.regions = whole.ops, whole.kernels, whole.regions
+    work.profiled_us = round(fmean(step.range.dur_ns for step in steps[1:]) / 1000, 1)
     work.uncounted, work.break_reasons = whole.uncounted, whole.break_reasons
 
 

@@ -15,9 +15,10 @@ from pytest_opprof.analysis.work.memory import Ledger, live_at_peak, still_live
 from pytest_opprof.analysis.work.rows import group
 from pytest_opprof.analysis.work.steps import Step, sync_finder
 from pytest_opprof.analysis.work.tree import Node, nest
-from pytest_opprof.model.work import Row
+from pytest_opprof.model.work import Frame, Row
 from pytest_opprof.trace import labels
 from pytest_opprof.trace.model import Event, Kind
+from pytest_opprof.trace.sites import Site
 
 
 class Tables(Struct):
@@ -104,13 +105,16 @@ class _Costs:
             started = (e for one in inner for e in self._started.get(one.correlation, ()))
             time_ns = length_ns(union(started))
         shape, dtype = _first_tensor(node)
-        site = event.args or {}
+        site = (event.args or {}).get(labels.SITE_ARG) or Site("", "", "")
+        flops, allocated_bytes = count_flops(node).total, self._allocated.during(event)
+        # Others have indices and sizes, which say nothing; a backward node has its maker's.
+        telling = (pair for pair in site.arguments if flops or pair[0].endswith("layout"))
         return Row(
             stable_name(event.name),
             1,
             time_ns / 1000,
-            flops=count_flops(node).total,
-            allocated_bytes=self._allocated.during(event),
+            flops=flops,
+            allocated_bytes=allocated_bytes,
             peak_bytes=self._at_peak.during(event),
             kept_bytes=self._kept.during(event),
             syncs=sum(map(self._is_sync, inner)),
@@ -118,9 +122,12 @@ class _Costs:
             grad=event.sequence >= 0 and not event.name.startswith(BACKWARD),
             shape=shape,
             dtype=dtype,
-            module=site.get("module", ""),
-            source=site.get("source", ""),
-            code=site.get("code", ""),
+            module=site.module,
+            source=site.source,
+            code=site.code,
+            library=Frame(*site.path[-1]) if site.in_library else None,
+            path=tuple(Frame(*call[:2]) for call in site.path),
+            arguments={} if event.name.startswith(BACKWARD) or not allocated_bytes + flops else dict(telling),
         )
 
 

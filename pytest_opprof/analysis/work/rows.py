@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from statistics import median
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ _WHOLE = ("flops", "allocated_bytes", "peak_bytes", "kept_bytes")
 
 
 def _identity(row: Row) -> Hashable:
-    return row.name, row.dtype, row.module, row.source
+    return row.name, row.dtype, row.module, row.source, row.library
 
 
 def sort_into(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> dict[Hashable, list[Row]]:
@@ -33,27 +34,31 @@ def total(rows: list[Row]) -> Row:
     """Their sum, described by the costliest."""
     if len(rows) == 1:
         return rows[0]
-    fields = ("calls", "time_us", "syncs", *_WHOLE)
+    fields = ("calls", "time_us", "noise_us", "syncs", "python_calls", *_WHOLE)
     sums = {field: sum(getattr(row, field) for row in rows) for field in fields}
     return replace(max(rows, key=lambda row: (row.flops, row.allocated_bytes)), **sums)
 
 
 def per_step(tables: list[list[Row]]) -> list[Row]:
-    """One table from those of several steps, longest first: mean counts, median times."""
+    """One table from those of several steps, longest first: mean counts, and the least times."""
     # Dropping detail gives the same rows in every run, which a cut by time does not.
-    for detail in ({"module": ""}, {"source": "", "code": ""}):
+    details: list[dict[str, Any]] = [{"module": ""}, {"library": None, "path": ()}, {"source": "", "code": ""}]
+    for detail in details:
         if len({_identity(row) for table in tables for row in table}) > _MOST_ROWS:
             tables = [group(replace(row, **detail) for row in table) for table in tables]
     steps = len(tables)
     merged = []
     for rows in sort_into((row for table in tables for row in table), _identity).values():
         whole = total(rows[::-1])  # a later step describes it, being the more settled
+        # By the call, since steps may differ in their calls. A stall only ever adds time.
+        times_us = sorted(row.time_us / row.calls * whole.calls / steps for row in rows)
         merged.append(
             replace(
                 whole,
                 calls=round(whole.calls / steps, 2),
                 syncs=round(whole.syncs / steps, 2),
-                time_us=max(0.1, round(median(r.time_us for r in rows) * len(rows) / steps, 1)),
+                time_us=max(0.1, round(times_us[0], 1)),
+                noise_us=round(median(times_us) - times_us[0], 1),
                 **{field: getattr(whole, field) // steps for field in _WHOLE},
             )
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pytest_opprof.record.explain.code import UserCode
 from pytest_opprof.record.explain.functions import profile_functions
+from pytest_opprof.record.explain.holders import find_holders
 from pytest_opprof.record.explain.lines import profile_lines
 from pytest_opprof.record.explain.sites import find_sites
 from pytest_opprof.record.plan import Plan, Recording
@@ -16,6 +17,7 @@ __tracebackhide__ = True
 
 _MOST_EVENTS_PER_STEP = 75_000  # marking them triples the events, at 6 kB each
 _SLOW_STEP_US = 50_000
+_PYTHON_STEPS = 3
 
 
 def fewest_steps(plan: Plan) -> int:
@@ -28,6 +30,9 @@ def explain(
     try:
         with torch_threads(plan.threads), manual_gc():
             yield from _explain(plan, stepper, recording, guard, code)
+        if recording.leaks:  # with no object frozen, since those could not be searched
+            steps = recording.watched_steps // 2 if recording.later else 2
+            recording.holders = yield from find_holders(stepper, max(steps, 2), code)
     except OutOfSteps:
         pass
     except Exception as error:  # the figures are taken, and only their explanation is lost
@@ -50,11 +55,9 @@ def _explain(
         steps = recording.watched_steps if recording.later else 1
         steps = int(max(1, min(steps, stepper.left - fewest_steps(plan))))
         recording.sites = yield from find_sites(stepper, steps, guard, code)
-    if recording.timing:
-        quick = recording.timing.wall_us[-1] < _SLOW_STEP_US
-        steps = 3 if quick and stepper.left > 3 else 1
-        recording.functions, recording.files = yield from profile_functions(stepper, steps, code)
-        if plan.lines:
-            recording.lines = yield from profile_lines(stepper, plan.lines, code)
-    elif find_tracer() is None:  # cProfile would push another profiler out
-        _, recording.files = yield from profile_functions(stepper, 1, code)
+    if recording.timing or find_tracer() is None:  # cProfile would push another profiler out
+        quick = not recording.timing or recording.timing.wall_us[-1] < _SLOW_STEP_US
+        steps = _PYTHON_STEPS if quick and stepper.left > _PYTHON_STEPS else 1
+        recording.python = yield from profile_functions(stepper, steps, code)
+    if recording.timing and plan.lines:
+        recording.lines = yield from profile_lines(stepper, plan.lines, code)

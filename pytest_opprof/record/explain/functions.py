@@ -1,54 +1,154 @@
-"""Times Python functions with cProfile, for a slowdown that is in no operator."""
+"""Times and counts Python functions with cProfile, for a slowdown that is in no operator."""
 
 from __future__ import annotations
 
 import cProfile
 import re
 import sys
-from collections import defaultdict
-from statistics import median
+from collections import Counter, defaultdict
 from types import CodeType
 from typing import Any
 
-from pytest_opprof.record.explain.code import Owner, UserCode
+from pytest_opprof.model.work import BUSIEST_FUNCTIONS
+from pytest_opprof.record.explain.code import Owner, UserCode, function_name
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.timing.clock import Clock
-from pytest_opprof.trace.sites import PythonTime
+from pytest_opprof.trace.sites import Call, Definition, PythonProfile, PythonTime
 
 __tracebackhide__ = True
 
-_MOST_FUNCTIONS = 20
-_COMPREHENSION = re.compile(r"(\.<locals>)?\.<(genexpr|listcomp|dictcomp|setcomp)>")
 # As in "<built-in method numpy.array>" and "<method 'encode' of 'tokenizers.Tokenizer' objects>".
 _BUILT_IN_PACKAGE = re.compile(r"(?:built-in method | of ')(\w+)\.")
 
 _Code = CodeType | str  # cProfile gives a built-in function as text
 
 
-def profile_functions(
-    stepper: Stepper, steps: int, code: UserCode
-) -> Steps[tuple[list[PythonTime], set[str]]]:
-    """Each function's own time per step, longest first, and the files whose code ran."""
-    files: set[str] = set()
-    seen: dict[tuple[str, str], list[PythonTime]] = defaultdict(list)
+def profile_functions(stepper: Stepper, steps: int, code: UserCode) -> Steps[PythonProfile]:
+    """Each figure is the least of the steps', since a stall or a cache that fills only adds."""
+    graphs, steps_us = [], []
     for _ in range(steps):
         profile = cProfile.Profile(Clock.wall_ns, 1e-3)
         stepper.prepare()
+        began_ns = Clock.wall_ns()
         profile.enable()
         try:
             yield from stepper.run()
         finally:
             profile.disable()
-        entries = profile.getstats()
-        files.update(filter(None, (_file(entry.code) for entry in entries)))
-        for key, one in _own_times(entries, code).items():
-            seen[key].append(one)
-    functions = [
-        ones[0]._replace(time_us=max(0.1, round(median(one.time_us for one in ones), 1)))
-        for ones in seen.values()
-        if len(ones) == steps
-    ]
-    return sorted(functions, key=lambda one: -one.time_us)[:_MOST_FUNCTIONS], files
+        steps_us.append((Clock.wall_ns() - began_ns) / 1000)
+        graphs.append(_CallGraph(profile.getstats(), code))
+    tables = [graph.functions() for graph in graphs]
+    functions = []
+    for key in set(tables[0]).intersection(*tables):
+        ones = [table[key] for table in tables]
+        times_us = sorted(one.time_us for one in ones)
+        noise_us = round(times_us[len(times_us) // 2] - times_us[0], 1)
+        fewest = min(ones, key=lambda one: one.python_calls)
+        functions.append(fewest._replace(time_us=max(0.1, round(times_us[0], 1)), noise_us=noise_us))
+    slowest = sorted(functions, key=lambda one: -one.time_us)[:BUSIEST_FUNCTIONS]
+    busiest = sorted(functions, key=lambda one: (-one.python_calls, one.name))[:BUSIEST_FUNCTIONS]
+    return PythonProfile(
+        list(dict.fromkeys(slowest + busiest)),
+        min(graph.python_calls for graph in graphs),
+        round(min(steps_us), 1),
+        {file for graph in graphs for one in graph.entries if (file := _file(one))},
+        {one for graph in graphs for one in graph.definitions()},
+    )
+
+
+class _CallGraph:
+    """Charges what torch and Python's library do to the project or the package that asked for it."""
+
+    def __init__(self, entries: list[Any], code: UserCode) -> None:
+        self.entries: dict[_Code, Any] = {entry.code: entry for entry in entries}
+        self._code = code
+        self._blamable = {
+            one for one in self.entries if not isinstance(one, str) and code.can_be_blamed(one.co_filename)
+        }
+        self._callers: dict[_Code, Counter[_Code]] = defaultdict(Counter)
+        for entry in entries:
+            for call in entry.calls or ():
+                self._callers[call.code][entry.code] += call.callcount
+        self._counted = [
+            one
+            for one in self.entries
+            if not isinstance(one, str) and code.owner(one.co_filename) is not Owner.HARNESS
+        ]
+        self.python_calls: int = sum(self.entries[one].callcount for one in self._counted)
+
+    def definitions(self) -> set[Definition]:
+        return {
+            Definition(function_name(one), self._call(one).source.rpartition(":")[0], one.co_filename)
+            for one in self._blamable
+        }
+
+    def functions(self) -> dict[tuple[str, str], PythonTime]:
+        calls = self._calls_by_asker()
+        leading = self._leading_to_blamable_or_operator()
+        times: dict[tuple[str, str], PythonTime] = {}
+        # A function comes before the comprehensions inside it, and so lends them its line.
+        for own in sorted(self._counted, key=lambda one: len(one.co_qualname)):
+            if own not in leading:
+                continue
+            entry = self.entries[own]
+            time_us = entry.inlinetime
+            for call in entry.calls or ():
+                if call.code not in leading:
+                    time_us += call.totaltime
+                elif isinstance(call.code, str) and not _is_operator(call.code):
+                    time_us += call.inlinetime
+            key, place = (own.co_filename, function_name(own)), self._call(own)
+            if key not in times:
+                is_own = self._code.owner(own.co_filename) is Owner.USER
+                library = "" if is_own else re.split("[/:]", place.source)[0]
+                times[key] = PythonTime(*place, entry.callcount, 0.0, library, 0, self._way_to(own))
+            so_far = times[key]
+            times[key] = so_far._replace(
+                time_us=so_far.time_us + time_us, python_calls=so_far.python_calls + calls[own]
+            )
+        return times
+
+    def _call(self, own: CodeType) -> Call:
+        return Call(function_name(own), *self._code.place(own.co_filename, own.co_firstlineno))
+
+    def _asker(self, own: _Code, seen: set[_Code]) -> CodeType | None:
+        """The nearest caller that can be blamed, along the edges with the most calls."""
+        seen.add(own)
+        for caller, _ in sorted(self._callers[own].items(), key=lambda e: (-e[1], _name(e[0]))):
+            if caller in seen:
+                continue
+            if isinstance(caller, CodeType) and caller in self._blamable:
+                return caller
+            if found := self._asker(caller, seen):
+                return found
+        return None
+
+    def _calls_by_asker(self) -> Counter[CodeType]:
+        calls: Counter[CodeType] = Counter()
+        for own in self._counted:
+            asker = own if own in self._blamable else self._asker(own, set())
+            calls[asker or own] += self.entries[own].callcount
+        return calls
+
+    def _way_to(self, own: CodeType) -> tuple[Call, ...]:
+        way: list[CodeType] = [own]
+        while asker := self._asker(way[-1], set(way)):
+            way.append(asker)
+        return tuple(dict.fromkeys(map(self._call, reversed(way[1:]))))
+
+    def _leading_to_blamable_or_operator(self) -> set[_Code]:
+        operators = (one for one in self.entries if isinstance(one, str) and _is_operator(one))
+        pending: list[_Code] = [*self._blamable, *operators]
+        found = set(pending)
+        while pending:
+            fresh = self._callers[pending.pop()].keys() - found
+            found |= fresh
+            pending += fresh
+        return found
+
+
+def _name(code: _Code) -> str:
+    return code if isinstance(code, str) else code.co_qualname
 
 
 def _file(code: _Code) -> str | None:
@@ -56,50 +156,6 @@ def _file(code: _Code) -> str | None:
         return code.co_filename
     named = _BUILT_IN_PACKAGE.search(code)
     return getattr(sys.modules.get(named[1]), "__file__", None) if named else None
-
-
-def _own_times(entries: list[Any], code: UserCode) -> dict[tuple[str, str], PythonTime]:
-    """A helper such as json.loads counts towards its caller, who can do something about it."""
-    leading = _leading_to_user_or_torch(entries, code)
-    times: dict[tuple[str, str], PythonTime] = {}
-    # A function comes before the comprehensions inside it, and so lends them its line.
-    for entry in sorted(entries, key=lambda one: len(getattr(one.code, "co_qualname", ""))):
-        own = entry.code
-        if (
-            isinstance(own, str)
-            or own not in leading
-            or code.owner(own.co_filename) is Owner.HARNESS
-        ):
-            continue
-        time_us = entry.inlinetime
-        for call in entry.calls or ():
-            if call.code not in leading:
-                time_us += call.totaltime
-            elif isinstance(call.code, str) and not _is_operator(call.code):
-                time_us += call.inlinetime
-        key = (own.co_filename, _COMPREHENSION.sub("", own.co_qualname))
-        place = code.place(own.co_filename, own.co_firstlineno)
-        library = "" if code.owner(own.co_filename) is Owner.USER else re.split("[/:]", place[0])[0]
-        first = times.get(key) or PythonTime(key[1], *place, entry.callcount, 0.0, library)
-        times[key] = first._replace(time_us=first.time_us + time_us)
-    return times
-
-
-def _leading_to_user_or_torch(entries: list[Any], code: UserCode) -> set[_Code]:
-    callers: dict[_Code, list[_Code]] = defaultdict(list)
-    pending: list[_Code] = []
-    for entry in entries:
-        own = entry.code
-        for call in entry.calls or ():
-            callers[call.code].append(own)
-        if _is_operator(own) if isinstance(own, str) else code.owner(own.co_filename) is Owner.USER:
-            pending.append(own)
-    found = set(pending)
-    while pending:
-        fresh = set(callers[pending.pop()]) - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 def _is_operator(built_in: str) -> bool:

@@ -8,20 +8,22 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 from torch.profiler import record_function
 
 from pytest_opprof.record import dynamo
-from pytest_opprof.record.explain.code import Owner, UserCode
+from pytest_opprof.record.explain.arguments import describe_arguments
+from pytest_opprof.record.explain.code import Owner, UserCode, function_name
 from pytest_opprof.record.private import OperatorWatch
 from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.profiler.host import HostProfile
 from pytest_opprof.record.profiler.quiet import quiet_profiler_logs
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.trace import labels
-from pytest_opprof.trace.sites import Marked, Place, Site
+from pytest_opprof.trace.sites import Call, Marked, Site
 
 __tracebackhide__ = True
 
@@ -46,32 +48,36 @@ class _Marker(OperatorWatch):
         super().__init__()
         self.sites: dict[Site, int] = {}
         self._code = code
-        self._places: dict[tuple[str, int], Place] = {}
+        self._calls: dict[tuple[CodeType, int], Call] = {}
         # By id. The module is held too, so that its id stays its own.
         self._paths: dict[int, tuple[torch.nn.Module, dict[int, str]]] = {}
 
-    def before_operator(self, caller: FrameType | None) -> None:
-        number = self.sites.setdefault(self._site(caller), len(self.sites))
-        with record_function(f"{labels.SITE}{number}"):
+    def before_operator(self, caller: FrameType | None, func: Any, args: Any, kwargs: Any) -> None:
+        site = self._site(caller)._replace(arguments=describe_arguments(func, args, kwargs))
+        with record_function(f"{labels.SITE}{self.sites.setdefault(site, len(self.sites))}"):
             pass
 
     def _site(self, frame: FrameType | None) -> Site:
-        lines: dict[Owner, tuple[str, int]] = {}
+        calls: list[tuple[Owner, Call]] = []  # innermost first
         modules = []
         while frame is not None:
-            filename = frame.f_code.co_filename
-            owner = self._code.owner(filename)
-            if owner is Owner.HARNESS:
+            code = frame.f_code
+            if (owner := self._code.owner(code.co_filename)) is Owner.HARNESS:
                 break
-            lines.setdefault(owner, (filename, frame.f_lineno))
-            if frame.f_code.co_name in _MODULE_METHODS:
+            if owner in (Owner.USER, Owner.LIBRARY):
+                if (call := self._calls.get((code, frame.f_lineno))) is None:
+                    place = self._code.place(code.co_filename, frame.f_lineno)
+                    call = self._calls[code, frame.f_lineno] = Call(function_name(code), *place)
+                calls.append((owner, call))
+            if code.co_name in _MODULE_METHODS:
                 module = frame.f_locals.get("self")
                 modules += [module] if isinstance(module, torch.nn.Module) else []
             frame = frame.f_back
-        place = Place("", "")
-        if line := lines.get(Owner.USER) or lines.get(Owner.LIBRARY):
-            place = self._places.get(line) or self._places.setdefault(line, self._code.place(*line))
-        return Site(*place, self._path(modules) if modules else "")
+        own = next((call for owner, call in calls if owner is Owner.USER), None)
+        _, source, text = own or (calls[0][1] if calls else Call("", "", ""))
+        path = tuple(call for _, call in reversed(calls))
+        in_library = bool(calls) and calls[0][0] is Owner.LIBRARY
+        return Site(source, text, self._path(modules) if modules else "", path, in_library)
 
     def _path(self, modules: list[torch.nn.Module]) -> str:
         """The innermost module's name within the outermost one that holds it."""

@@ -80,6 +80,10 @@ class Measurement:
         return int(self._read("kernel_count"))
 
     @property
+    def python_calls(self) -> int:
+        return int(self._read("python_calls"))
+
+    @property
     def syncs(self) -> int:
         return int(self._read("syncs"))
 

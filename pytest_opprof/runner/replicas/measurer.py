@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from pytest_opprof.record.explain.code import UserCode
 from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.recorder import Recorder
@@ -25,6 +27,7 @@ from pytest_opprof.runner.replicas.protocol import (
     Waiting,
 )
 from pytest_opprof.runner.worker.measurer import Measurer
+from pytest_opprof.runner.worker.packages import Packages
 
 
 class UnderParent:
@@ -33,6 +36,7 @@ class UnderParent:
     def __init__(self, guard: ProfilerGuard, root: Path) -> None:
         self.guard = guard
         self.code = UserCode(root)
+        self.packages = Packages(())
 
     def lock(self, name: str) -> None:
         pass
@@ -48,6 +52,7 @@ class ReplicaMeasurer(Measurer):
         """`wait` tells the parent that this side is ready, and returns its answer."""
         super().__init__(request.test, host, start.defaults, work_only=start.work_only)
         self._request = request
+        self._packages = host.packages
         self._asked = {asked.name: asked for asked in request.measurements}
         self._wait = wait
 
@@ -81,6 +86,9 @@ class ReplicaMeasurer(Measurer):
             wait_for_turn=self._wait_for_turn,
         )
         yield from self._record(asked.name, recorder)
+        record = (measured := self.measured[asked.name]).record
+        versions = self._packages.behind(measured.files)
+        record.environment = replace(record.environment, packages=versions)
 
     def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
         if name in self._asked and self._asked[name].wanted:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from pytest_opprof.analysis.work.attribution import attribute
+from pytest_opprof.analysis.work.attribution import attribute, drop_sites
 from pytest_opprof.analysis.work.counting import Counted, IncompleteProfile, count_work
 from pytest_opprof.analysis.work.flops import FormulaError
 from pytest_opprof.analysis.work.further import (
@@ -19,13 +19,13 @@ from pytest_opprof.analysis.work.further import (
 )
 from pytest_opprof.model.record import Conditions, Record
 from pytest_opprof.model.timing import Timing, steps_us
-from pytest_opprof.model.work import Count, Row, Work
+from pytest_opprof.model.work import Count, Frame, Row, Work
 from pytest_opprof.record.plan import OTHER_THREADS, Plan, Recording
 from pytest_opprof.report.trim import trim
 from pytest_opprof.store.machine import describe_environment
 from pytest_opprof.trace.model import Trace
 from pytest_opprof.trace.packing import join, pack
-from pytest_opprof.trace.sites import PythonTime
+from pytest_opprof.trace.sites import Definition, PythonTime
 
 
 class Measured(Struct):
@@ -40,6 +40,7 @@ class Measured(Struct):
     notes: list[str] = []
     from_file: bool = False
     files: list[str] = []  # whose code ran in a step
+    definitions: list[Definition] = []
 
 
 def from_recording(
@@ -55,11 +56,11 @@ def from_recording(
     )
     measured = Measured(record, recording.lock_name, recording.reference, recording.warm_steps)
     measured.unmeasured_reason, measured.notes = recording.unmeasured_reason, list(recording.notes)
-    measured.files = [file.encode(errors="replace").decode() for file in recording.files]
+    if python := recording.python:
+        measured.files = [file.encode(errors="replace").decode() for file in python.files]
+        measured.definitions = [one for one in python.definitions if one.filename.isprintable()]
     if recording.sites:
         attribute([*recording.cycles, *filter(None, [recording.later])], recording.sites)
-    if recording.cycles:
-        measured.trace = pack_for_report(join(recording.cycles))
     if recording.cycles and not measured.unmeasured_reason:
         try:
             _count(measured, recording)
@@ -67,6 +68,9 @@ def from_recording(
             measured.unmeasured_reason = str(error)
         except FormulaError as error:
             measured.input_error = str(error)
+    if recording.cycles:
+        drop_sites(whole := join(recording.cycles))
+        measured.trace = pack_for_report(whole)
     if recording.timing and not measured.unmeasured_reason:
         add_times(measured)
     return measured
@@ -112,7 +116,10 @@ def _count(measured: Measured, recording: Recording) -> None:
     work.steps, work.compiled_at = recording.steps, recording.compiled_at
     work.precompiled, work.recompile_reasons = recording.precompiled, recording.recompile_reasons
     work.counts["recompiles"] = Count(*[len(work.compiled_at)] * 3)
-    work.functions, work.lines = _rows(recording.functions), _rows(recording.lines)
+    work.lines, work.holders = _rows(recording.lines), recording.holders
+    if python := recording.python:
+        work.functions, work.traced_us = _rows(python.functions), python.step_us
+        work.counts["python_calls"] = Count(*[python.calls] * 3)
     if not recording.has_shapes:
         del work.counts["flops"]
     if recording.first_call:
@@ -145,6 +152,16 @@ def _add_threads_and_heap(work: Work, recording: Recording, notes: list[str]) ->
 
 def _rows(times: list[PythonTime]) -> list[Row]:
     return [
-        Row(one.name, one.calls, one.time_us, module=one.library, source=one.source, code=one.code)
+        Row(
+            one.name,
+            one.calls,
+            one.time_us,
+            module=one.library,
+            source=one.source,
+            code=one.code,
+            path=tuple(Frame(*call[:2]) for call in one.callers),
+            noise_us=one.noise_us,
+            python_calls=one.python_calls,
+        )
         for one in times
     ]

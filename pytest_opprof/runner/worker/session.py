@@ -30,6 +30,7 @@ from pytest_opprof.runner.controller.baseline_server import Baselines
 from pytest_opprof.runner.failing import fail
 from pytest_opprof.runner.ids import stable_id
 from pytest_opprof.runner.outcome import Entry, Outcome
+from pytest_opprof.runner.reference.edits import find_edits
 from pytest_opprof.runner.reference.installed import find_copies, stale_copy_notes
 from pytest_opprof.runner.reference.old_sides import OldSides
 from pytest_opprof.runner.replicas.launch import describe_launch, for_pairs
@@ -181,7 +182,7 @@ class WorkerSession:
             self._pool.process_bytes = process_bytes(one.measured.record.work for one in pending)
             sampler = Sampler(self._test, pending, self._pool, self._timeout_s(), self.say)
             gather_evidence(pending, sampler)
-        decisions = [decide(one.evidence, one.rules) for one in pending]
+        decisions = list(map(_decide, pending))
         entries = [self._entry(item, *both) for both in zip(pending, decisions, strict=True)]
         self._outcome = Outcome(self._test, pending[0].measured.record.environment.torch, entries)
         # Assigned, not appended to, because a rerun uses the same item.
@@ -276,3 +277,12 @@ class WorkerSession:
         return update_command(
             self._settings.update_flags, [f"{path}::{self._test.partition('::')[2]}"]
         )
+
+
+def _decide(pending: PendingVerdict) -> Decision:
+    decision, old = decide(pending.evidence, pending.rules), pending.old_measured
+    if decision.result.verdict != "regressed" or old is None:
+        return decision
+    # Only now, since parsing both sides of a large library takes seconds.
+    pending.evidence.edits = find_edits(old.definitions, pending.measured.definitions)
+    return decide(pending.evidence, pending.rules)

@@ -18,6 +18,7 @@ from pytest_opprof.record.explain.sites import _Marker
 from pytest_opprof.record.profiler.events import _kind
 from pytest_opprof.trace.model import Allocation, Event, Kind, Lane, Trace
 from pytest_opprof.trace.readers import read_trace
+from pytest_opprof.trace.sites import Site
 
 MIB = 1 << 20
 
@@ -43,7 +44,7 @@ def test_an_operator_on_a_thread_with_no_python_caller(tmp_path):
     call = (lambda: (seen.append(1), done.release()), (), ())
     _thread.start_new_thread(marker.__torch_dispatch__, call)
     assert done.acquire(timeout=10)
-    assert (seen, list(marker.sites)) == ([1], [("", "", "")])
+    assert (seen, list(marker.sites)) == ([1], [Site("", "", "")])
 
 
 def test_a_region_holds_the_backward_pass_of_another_thread(tmp_path):

@@ -1,0 +1,63 @@
+"""Finds the Python function that took the time which no operator did."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from pytest_opprof.analysis.causes.culprits import Culprit, pair_rows
+from pytest_opprof.model.units import format_us
+from pytest_opprof.model.work import Row, Work, file_of
+
+_NEXT_TO_NO_US = 0.01  # 0 would stand for an unknown time
+_TELLING_SHARE = 0.3  # of the slowdown
+_LEAST_MORE_CALLS = 0.02  # of a step's; fewer cannot add up to any tolerance
+
+
+def pair_functions(old: Work, new: Work) -> list[Culprit]:
+    """Each side lists only its slowest and busiest, so one that the old lacks need not be new."""
+    timed = any(row.time_us for row in old.functions)
+    pairs = [one for one in pair_rows(old.functions, new.functions) if one.new]
+    for pair in pairs:
+        unknown = replace(pair.row, time_us=_NEXT_TO_NO_US * timed, noise_us=0, python_calls=0)
+        pair.old = pair.old or unknown
+    return pairs if old.functions else []
+
+
+def with_most_more_calls(old: Work, new: Work) -> Culprit | None:
+    """Exact, where times are not."""
+    before, now = old.median("python_calls"), new.median("python_calls")
+    if before is None or now is None or now <= before:
+        return None
+    top = max(pair_functions(old, new), key=lambda one: one.delta("python_calls"), default=None)
+    least = max(_TELLING_SHARE * (now - before), _LEAST_MORE_CALLS * before)
+    return top if top and top.delta("python_calls") >= least else None
+
+
+def slowest_function(
+    old: Work, new: Work, slower_by_us: float, operators: list[Culprit]
+) -> Culprit | None:
+    if not (pairs := pair_functions(old, new)):
+        return None
+    top = max(pairs, key=lambda pair: pair.clear_delta_us)
+    # Its time includes operators written as `a @ b`.
+    inside = (pair for pair in operators if _is_inside(pair.row, top.row))
+    in_operators_us = sum(pair.delta("time_us") for pair in inside)
+    if top.clear_delta_us > max(_TELLING_SHARE * slower_by_us, 2 * in_operators_us):
+        return top
+    counted_us = sum(pair.clear_delta_us for pair in operators if pair.work_changed)
+    return with_most_more_calls(old, new) if counted_us < slower_by_us / 2 else None
+
+
+def _is_inside(operator: Row, function: Row) -> bool:
+    if not operator.path or file_of(function.source).startswith("torch/"):
+        return True  # which is not known
+    return operator.path[-1].function == function.name
+
+
+def slowest_line(old: Work, new: Work) -> Iterator[str]:
+    if new.lines:
+        top = max(pair_rows(old.lines, new.lines), key=lambda pair: pair.delta("time_us"))
+        if (grown_us := top.delta("time_us")) > 0:
+            yield f"+{format_us(grown_us)} on {top.row.source}: {top.row.code}"
