@@ -36,7 +36,10 @@ def first_lines(folder: Path, name: str, case: Case) -> str:
     (project / "pytest.ini").write_text(f"[pytest]\nopprof_tolerance = {case.tolerance}\n")
 
     def pytest(release: Path, *flags: str) -> None:
-        env = {"PYTHONPATH": f"{release}{os.pathsep}{needs}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        env = {
+            "PYTHONPATH": os.pathsep.join(map(str, (release, needs, HERE.parents[1]))),
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        }
         command = [sys.executable, "-m", "pytest", "-p", "opprof", f"test_suite.py::test_{name}"]
         with (project / "log").open("a") as log:
             subprocess.run([*command, *flags], cwd=project, env=os.environ | env, stdout=log)

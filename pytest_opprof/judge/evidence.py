@@ -80,7 +80,9 @@ class Evidence(Struct, kw_only=True):
         )
         if self.old_side == "ref" and sample.old_record:
             added.baseline = sample.old_record
-            added.software_changes = self.record.environment.software_changes(sample.old_record.environment)
+            added.software_changes = self.record.environment.software_changes(
+                sample.old_record.environment
+            )
         elif self.baseline and sample.old_record and sample.old_record.samples:
             added.baseline = replace(self.baseline, samples=sample.old_record.samples)
         elif self.old_side == "source" and sample.failure and not added.pairs:

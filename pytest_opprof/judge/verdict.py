@@ -132,7 +132,10 @@ def _explain(result: Result, evidence: Evidence, found: Assessment) -> None:
 
 
 def _name_causes(result: Result, evidence: Evidence, found: Assessment, old: Work) -> None:
-    new_us, old_us = result.mean_us or result.wall_us, result.baseline_mean_us or result.baseline_wall_us
+    new_us, old_us = (
+        result.mean_us or result.wall_us,
+        result.baseline_mean_us or result.baseline_wall_us,
+    )
     work = result.work = evidence.record.work.scaled_to(new_us) if new_us else evidence.record.work
     old = result.baseline_work = old.scaled_to(old_us) if old_us else old
     regressed = [METRICS[one.metric or ""] for one in found.checks if one.verdict == "regressed"]

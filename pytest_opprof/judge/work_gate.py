@@ -49,7 +49,11 @@ def find_mismatch(stored: Work, counted: Work) -> str | None:
         tolerance = METRICS[name].tolerance or 0.0
         differs = _grew(name, before, now, tolerance) or _grew(name, now, before, tolerance)
         # Those depend on how many steps ran, and on the blocks that were cached.
-        if differs and name not in ("recompiles", "python_calls") and not any(counted.rounding.get(name, ())):
+        if (
+            differs
+            and name not in ("recompiles", "python_calls")
+            and not any(counted.rounding.get(name, ()))
+        ):
             return _describe(name, before, now)
     return None
 

@@ -39,7 +39,9 @@ def to_markdown(results: Sequence[Result], incomplete: str | None = None) -> str
         text += _within([_details(one) for one in accepted], _MOST_CHARS // 10, "explanations")
     rest = [one for one in ordered if not (one.fails or (one.stored and one.baseline_work))]
     if rest:
-        remarks = [f"- {_code(one.label)}: {_code(line)}\n" for one in rest for line in _remarks(one)]
+        remarks = [
+            f"- {_code(one.label)}: {_code(line)}\n" for one in rest for line in _remarks(one)
+        ]
         body = _table(rest, _MOST_CHARS // 8) + _within(remarks, _MOST_CHARS // 20, "notes")
         text += f"<details><summary>{terminal.counts(rest)}</summary>\n\n{body}\n</details>\n"
     return HomeHider().text(text)
@@ -79,7 +81,12 @@ def _deciding_figures(result: Result) -> list[str]:
     """The metric's name, its value, the baseline's, and the change."""
     name = result.metric or "time_us"
     if name == "first_call_us":
-        return [METRICS[name].words, format_us(result.first_call_us or 0) * bool(result.first_call_us), "", ""]
+        return [
+            METRICS[name].words,
+            format_us(result.first_call_us or 0) * bool(result.first_call_us),
+            "",
+            "",
+        ]
     if name == "speedup":
         return [name, f"{result.speedup:.2f}x", "", ""]
     if METRICS[name].is_time and result.time_us is not None:
@@ -87,10 +94,16 @@ def _deciding_figures(result: Result) -> list[str]:
         word = f"{result.compared_time} time".strip()
         return [word, *times, terminal.describe_change(result) or ""]
     name = name if name in COUNTS else "flops"
-    now, was = (work.counts.get(name) if work else None for work in (result.work, result.baseline_work))
+    now, was = (
+        work.counts.get(name) if work else None for work in (result.work, result.baseline_work)
+    )
     exact = now and was and now.low == now.high and was.low == was.high > 0
     change = format_change(now.median / was.median - 1) if now and was and exact else ""
-    return [METRICS[name].words, *(show_count(name, one) if one else "" for one in (now, was)), change]
+    return [
+        METRICS[name].words,
+        *(show_count(name, one) if one else "" for one in (now, was)),
+        change,
+    ]
 
 
 def _details(result: Result) -> str:

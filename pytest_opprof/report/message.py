@@ -50,7 +50,9 @@ def explanation(result: Result) -> list[str]:
 def shown_culprits(result: Result) -> int:
     """A list of what made a step slower ends before the first thing that made it faster."""
     first = result.culprits[:_SHOWN_CULPRITS]
-    gains = (n for n, one in enumerate(first) if n and result.slower_by_us and one.clear_delta_us < 0)
+    gains = (
+        n for n, one in enumerate(first) if n and result.slower_by_us and one.clear_delta_us < 0
+    )
     return next(gains, len(first))
 
 
@@ -72,7 +74,9 @@ def _largest(work: Work, metric: str | None) -> list[str]:
     rows = sorted(work.ops or work.kernels, key=lambda row: -getattr(row, field))
     unit = {"calls": " calls", "syncs": " syncs"}.get(field, "")
     return [
-        "   ".join(filter(None, (_title(row), format_metric(field, amount) + unit, describe_place(row))))
+        "   ".join(
+            filter(None, (_title(row), format_metric(field, amount) + unit, describe_place(row)))
+        )
         for row in rows[:_SHOWN_CULPRITS]
         if (amount := getattr(row, field))
     ]

@@ -107,7 +107,8 @@ def _put_back(record: Record, columns: _Columns) -> None:
         noise_us = columns.row_noise_us.get(table, [0.0] * len(rows))
         if not len(rows) == len(lines) == len(times_us) == len(noise_us):
             raise CorruptBaseline(f"is damaged (the lines or times do not fit the rows of {table})")
-        for row, line, time_us, row.noise_us in zip(rows, lines, times_us, noise_us, strict=True):
+        for row, line, time_us, noise in zip(rows, lines, times_us, noise_us, strict=True):
+            row.noise_us = noise
             row.source, row.time_us = f"{row.source}:{line}" if line else row.source, time_us
 
 
@@ -127,7 +128,11 @@ def _lasting_fields(row: Row) -> dict[str, Any]:
 
 def _layout(value: Any, indent: str) -> str:
     inner = indent + " "
-    if isinstance(value, dict) and "calls" not in value and any(isinstance(v, dict | list | tuple) for v in value.values()):
+    if (
+        isinstance(value, dict)
+        and "calls" not in value
+        and any(isinstance(v, dict | list | tuple) for v in value.values())
+    ):
         lines = [f"{inner}{json.dumps(key)}: {_layout(item, inner)}" for key, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):

@@ -33,9 +33,13 @@ def _without_line_numbers(work: Work) -> Work:
 
     def lasting(row: Row) -> Row:
         library = row.library and row.library._replace(source=file_of(row.library.source))
-        return replace(row, library=library, path=tuple(Frame(one.function, "") for one in row.path))
+        return replace(
+            row, library=library, path=tuple(Frame(one.function, "") for one in row.path)
+        )
 
-    return replace(work, ops=list(map(lasting, work.ops)), functions=list(map(lasting, work.functions)))
+    return replace(
+        work, ops=list(map(lasting, work.ops)), functions=list(map(lasting, work.functions))
+    )
 
 
 def _deciles(sample: Timing) -> Timing:

@@ -49,7 +49,7 @@ TEST = """
         x, metric, model = torch.ones(1, 1, 32, 32), imaging.Metric(), torch.nn.ReLU()
 
         def wrapper():
-            spend(100)
+            spend(200 if imaging.PLANT == "mask" else 100)
             imaging.blur(x), imaging.attend(x), imaging.encode(model), metric.update(x)
 
         opprof(wrapper)
@@ -72,9 +72,15 @@ def first_lines(run):
 @pytest.mark.parametrize(
     ("plant", "words"),
     [
-        ("blur", ["kernel 1x9 -> 9x9", "in blur at imaging/__init__.py:12", "py:6, from test_it.py:13"]),
+        (
+            "blur",
+            ["kernel 1x9 -> 9x9", "in blur at imaging/__init__.py:12", "py:6, from test_it.py:13"],
+        ),
         ("mask", ["now gets a mask; is_causal True -> False", "imaging/__init__.py:16"]),
-        ("python", ["added_tokens at imaging/__init__.py:18, called by encode", "from test_it.py:11"]),
+        (
+            "python",
+            ["added_tokens at imaging/__init__.py:18, called by encode", "from test_it.py:11"],
+        ),
         ("leak", ["held by Metric.preds in imaging/__init__.py", "imaging/__init__.py:31"]),
     ],
 )
@@ -87,9 +93,14 @@ def test_the_first_lines_name_the_place_in_the_library(project, plant, words):
 def test_python_calls_are_exact_and_gated_only_on_request(project):
     before = project.update("--opprof-work-only").only["python_calls"]
     run = project.check("--opprof-work-only", PLANT="python")
-    assert (run.ret, f"Python calls {before} -> {run.only['python_calls']}" in run.text) == (0, True)
+    assert (run.ret, f"Python calls {before} -> {run.only['python_calls']}" in run.text) == (
+        0,
+        True,
+    )
     assert (run.only["python_calls"] - before) % 299 == 0
-    project.write(TEST.replace("opprof(wrapper)", "opprof.measure(wrapper, tolerance={'python_calls': 0})"))
+    project.write(
+        TEST.replace("opprof(wrapper)", "opprof.measure(wrapper, tolerance={'python_calls': 0})")
+    )
     assert project.check("--opprof-work-only").only["verdict"] == "unchanged"
     result = project.check("--opprof-work-only", PLANT="python").only
     assert (result["metric"], result["culprits"][0]["op"]) == ("python_calls", "added_tokens")
@@ -115,7 +126,10 @@ def test_the_edited_function_is_named_and_its_diff_shown(project):
     markdown = (project.path / "out.md").read_text()
     assert '+    return product(x[:, :] if "<b>" == "<b>" else' in markdown
     assert "| FLOPs | 524 kFLOP | 1.02 kFLOP | +51100% |" in markdown
-    assert "+    return product(x[:, :] if &#34;&lt;b&gt;" in (project.path / "reports/opprof.html").read_text()
+    assert (
+        "+    return product(x[:, :] if &#34;&lt;b&gt;"
+        in (project.path / "reports/opprof.html").read_text()
+    )
     project.update("--opprof-markdown=out.md")
     assert "**This update accepts:**" in (project.path / "out.md").read_text()
 
@@ -134,7 +148,11 @@ def test_what_made_the_deciding_count_grow_comes_first(project):
     project.update("--opprof-work-only")
     run = project.check("--opprof-work-only", NEW=1)
     first = run.only["culprits"][0]
-    assert (run.only["metric"], first["op"], first["source"]) == ("syncs", "aten::item", "test_it.py:13")
+    assert (run.only["metric"], first["op"], first["source"]) == (
+        "syncs",
+        "aten::item",
+        "test_it.py:13",
+    )
     assert "no_grad" not in run.text
 
 

@@ -84,7 +84,9 @@ class Culprit(Struct):
 def _describe_argument(name: str, old: str | None, new: str | None) -> str:
     if "" in (old, new):
         return f"{'now' if old is None else 'no longer'} gets {name}"
-    absent = "contiguous" if name.endswith("layout") else "False" if "True" in (old, new) else "default"
+    absent = (
+        "contiguous" if name.endswith("layout") else "False" if "True" in (old, new) else "default"
+    )
     return f"{name} {old or absent} -> {new or absent}"
 
 
@@ -154,7 +156,8 @@ def find_culprits(
         adds = pair.work_changed and weight(pair) >= 0 and pair.new is not None
         if slower and not decisive:
             return -(took_longer(pair) * (1 + pair.work_changed)), -adds, -weight(pair)
-        return -growth(pair), -adds, -pair.work_changed, -weight(pair)
+        more_calls = pair.delta("calls") > 0 < growth(pair)
+        return -growth(pair), -more_calls, -adds, -pair.work_changed, -weight(pair)
 
     found = [p for p in pairs if p.work_changed or growth(p) or (slower and took_longer(p))]
     return sorted(found, key=rank)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import median_low
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from pytest_opprof.analysis.causes.culprits import Culprit, find_culprits, pair_rows
 from pytest_opprof.analysis.causes.places import Edit, depth_in_edit, find_parting, rank_edits
-from pytest_opprof.analysis.causes.python import slowest_function, slowest_line, with_most_more_calls
-from pytest_opprof.model.metrics import row_field
+from pytest_opprof.analysis.causes.python import (
+    slowest_function,
+    slowest_line,
+    with_most_more_calls,
+)
 from pytest_opprof.analysis.work.rows import sort_into, total
-from pytest_opprof.model.units import format_bytes, format_us, plural
+from pytest_opprof.model.metrics import row_field
+from pytest_opprof.model.units import format_bytes, plural
 from pytest_opprof.model.work import Row, Work
 
 _MOST_NAMES = 3
@@ -49,12 +51,16 @@ def diagnose(
     ]
     if metric not in _NO_KIND_EXPLAINS:
         causes += [*_dtype(pairs if _dtype_matters(pairs, culprits) else []), *_grad_mode(pairs)]
-        causes = causes or [*_arguments(culprits), *_shapes(culprits), *_replaced(old.ops, new.ops)][:1]
+        causes = (
+            causes or [*_arguments(culprits), *_shapes(culprits), *_replaced(old.ops, new.ops)][:1]
+        )
     causes += _memory(pairs, metric)
     if metric == "host_retained_bytes":
         leaks = [one for one in pair_rows(old.host_leaks, new.host_leaks) if one.new]
         culprits[:0] = sorted(leaks, key=lambda one: -one.delta("kept_bytes"))
-        causes += [f"what this line allocates is kept: {one.row.code}" for one in culprits[: bool(leaks)]]
+        causes += [
+            f"what this line allocates is kept: {one.row.code}" for one in culprits[: bool(leaks)]
+        ]
     if metric.endswith("retained_bytes") and new.holders:
         causes = ["; ".join([*causes[-1:], f"held by {' and '.join(new.holders)}"])]
 
@@ -65,7 +71,7 @@ def diagnose(
         culprits = [function, *(one for one in culprits if one.work_changed)]
         causes = [_describe_function(function, slower), *slowest_line(old, new)]
     ranked = rank_edits(edits, culprits[:_MOST_NAMES])
-    if place := _place(culprits, old, ranked):
+    if place := _place(next(iter(culprits), None), old, ranked):
         causes[:1] = ["; ".join([*causes[:1], place])]
     return Diagnosis(causes, culprits, ranked[:_MOST_NAMES])
 
@@ -74,15 +80,20 @@ def _in_edit(row: Row, edits: Sequence[Edit]) -> bool:
     return any(depth_in_edit(row, edit) == 0 for edit in edits)
 
 
-def _place(culprits: list[Culprit], old: Work, edits: list[Edit]) -> str | None:
-    """Among the many edits of an upgrade, only one that leads to the culprit is worth naming."""
-    parting = next(filter(None, (find_parting(one, old.ops) for one in culprits[:1] if one.work_changed and not one.row.python_calls)), None)
-    rows = [row for one in culprits[:1] for row in (one.new, one.old) if row]
-    leading = [edit for edit in edits if any(depth_in_edit(row, edit) is not None for row in rows)]
-    named = leading[:2] or (edits if len(edits) <= _MOST_NAMES else [])
-    if parting and not (named and len(edits) <= _MOST_NAMES):
+def _place(top: Culprit | None, old: Work, edits: list[Edit]) -> str | None:
+    """A few edits are the cause. Among the many of an upgrade, the calls show which one is."""
+    if edits and len(edits) <= _MOST_NAMES:
+        return _name_edits(edits)
+    if top is None:
+        return None
+    if top.work_changed and not top.row.python_calls and (parting := find_parting(top, old.ops)):
         return parting
-    return "edited: " + ", ".join(f"{one.function} at {one.source}" for one in named) if named else None
+    leading = [one for one in edits if depth_in_edit(top.row, one) is not None]
+    return _name_edits(leading[:1]) if leading else None
+
+
+def _name_edits(edits: list[Edit]) -> str:
+    return "edited: " + ", ".join(f"{one.function} at {one.source}" for one in edits)
 
 
 def _describe_function(function: Culprit, slower: bool) -> str:
@@ -94,7 +105,13 @@ def _describe_function(function: Culprit, slower: bool) -> str:
 
 def _arguments(culprits: list[Culprit]) -> Iterator[str]:
     for culprit in culprits[:_MOST_NAMES]:
-        if culprit.row.flops and (changes := culprit.changed_arguments):
+        # Further down the list, a new layout is more often a result than a cause.
+        changes = [
+            one
+            for one in culprit.changed_arguments
+            if culprit is culprits[0] or "layout" not in one
+        ]
+        if culprit.row.flops and changes:
             yield f"{culprit.row.name}: {'; '.join(changes[:_MOST_NAMES])}"
 
 

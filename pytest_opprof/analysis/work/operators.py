@@ -127,7 +127,9 @@ class _Costs:
             code=site.code,
             library=Frame(*site.path[-1]) if site.in_library else None,
             path=tuple(Frame(*call[:2]) for call in site.path),
-            arguments={} if event.name.startswith(BACKWARD) or not allocated_bytes + flops else dict(telling),
+            arguments={}
+            if event.name.startswith(BACKWARD) or not allocated_bytes + flops
+            else dict(telling),
         )
 
 

@@ -42,7 +42,11 @@ def total(rows: list[Row]) -> Row:
 def per_step(tables: list[list[Row]]) -> list[Row]:
     """One table from those of several steps, longest first: mean counts, and the least times."""
     # Dropping detail gives the same rows in every run, which a cut by time does not.
-    details: list[dict[str, Any]] = [{"module": ""}, {"library": None, "path": ()}, {"source": "", "code": ""}]
+    details: list[dict[str, Any]] = [
+        {"module": ""},
+        {"library": None, "path": ()},
+        {"source": "", "code": ""},
+    ]
     for detail in details:
         if len({_identity(row) for table in tables for row in table}) > _MOST_ROWS:
             tables = [group(replace(row, **detail) for row in table) for table in tables]

@@ -44,7 +44,9 @@ def profile_functions(stepper: Stepper, steps: int, code: UserCode) -> Steps[Pyt
         times_us = sorted(one.time_us for one in ones)
         noise_us = round(times_us[len(times_us) // 2] - times_us[0], 1)
         fewest = min(ones, key=lambda one: one.python_calls)
-        functions.append(fewest._replace(time_us=max(0.1, round(times_us[0], 1)), noise_us=noise_us))
+        functions.append(
+            fewest._replace(time_us=max(0.1, round(times_us[0], 1)), noise_us=noise_us)
+        )
     slowest = sorted(functions, key=lambda one: -one.time_us)[:BUSIEST_FUNCTIONS]
     busiest = sorted(functions, key=lambda one: (-one.python_calls, one.name))[:BUSIEST_FUNCTIONS]
     return PythonProfile(
@@ -57,13 +59,15 @@ def profile_functions(stepper: Stepper, steps: int, code: UserCode) -> Steps[Pyt
 
 
 class _CallGraph:
-    """Charges what torch and Python's library do to the project or the package that asked for it."""
+    """Charges what torch and Python's library do to the project or package that asked for it."""
 
     def __init__(self, entries: list[Any], code: UserCode) -> None:
         self.entries: dict[_Code, Any] = {entry.code: entry for entry in entries}
         self._code = code
         self._blamable = {
-            one for one in self.entries if not isinstance(one, str) and code.can_be_blamed(one.co_filename)
+            one
+            for one in self.entries
+            if not isinstance(one, str) and code.can_be_blamed(one.co_filename)
         }
         self._callers: dict[_Code, Counter[_Code]] = defaultdict(Counter)
         for entry in entries:
@@ -78,7 +82,9 @@ class _CallGraph:
 
     def definitions(self) -> set[Definition]:
         return {
-            Definition(function_name(one), self._call(one).source.rpartition(":")[0], one.co_filename)
+            Definition(
+                function_name(one), self._call(one).source.rpartition(":")[0], one.co_filename
+            )
             for one in self._blamable
         }
 

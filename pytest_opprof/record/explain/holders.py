@@ -26,7 +26,9 @@ def find_holders(stepper: Stepper, steps: int, code: UserCode) -> Steps[list[str
     for _ in range(steps):
         yield from stepper.step()
     born = {id(one) for one in _candidates() if id(one) not in sizes}
-    grown = {id(one): _size(one) for one in _candidates() if _size(one) > sizes.get(id(one), 1 << 60)}
+    grown = {
+        id(one): _size(one) for one in _candidates() if _size(one) > sizes.get(id(one), 1 << 60)
+    }
     for _ in range(steps):
         yield from stepper.step()
     leaks = [
@@ -63,7 +65,8 @@ def _names(leaks: list[object], number: int, code: UserCode) -> list[str]:
     keys: dict[int, str] = {}  # for a dict, the key under which it leads to the leak
     for _ in range(_MOST_LEVELS):
         ours |= {id(level), *(ids := set(map(id, level)))}
-        names, further = [], []
+        names = []
+        further: list[object] = []
         ours.add(id(further))
         for holder in gc.get_referrers(*level):
             kind = type(holder)

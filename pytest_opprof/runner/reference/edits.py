@@ -47,7 +47,9 @@ def _edits_in(file: str, functions: set[str], before: list[str], now: list[str])
             diff = list(difflib.unified_diff(*sides, n=2))[2:]
             hunks = [f"@@ {name}\n" if text.startswith("@@") else text for text in diff]
             text = "".join(hunks[:_MOST_DIFF_LINES]) or "Its signature or a decorator changed.\n"
-            edits.append(Edit(name, f"{file}:{line}", text + "...\n" * (len(hunks) > _MOST_DIFF_LINES)))
+            edits.append(
+                Edit(name, f"{file}:{line}", text + "...\n" * (len(hunks) > _MOST_DIFF_LINES))
+            )
     return edits
 
 
