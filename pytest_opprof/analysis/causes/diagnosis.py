@@ -124,7 +124,7 @@ def describe_additions(old: Work, new: Work) -> list[str]:
         if total(rows).calls > before.get(name, 0) + _ROUNDING_CALLS
     }
     added = [
-        f"{pair.row.name} (+{pair.delta('calls'):g}{', ' * bool(pair.row.source)}{pair.row.innermost.source})"
+        f"{pair.row.name} (+{pair.delta('calls'):g}, {pair.row.innermost.source or 'no line'})"
         for pair in find_culprits(old.ops, new.ops, slower=False)
         if pair.row.name in more and pair.delta("calls") > 0
     ]

@@ -40,14 +40,24 @@ def slowest_function(
 ) -> Culprit | None:
     if not (pairs := pair_functions(old, new)):
         return None
-    top = max(pairs, key=lambda pair: pair.clear_delta_us)
+    top = _capped(max(pairs, key=lambda pair: pair.clear_delta_us), slower_by_us)
     # Its time includes operators written as `a @ b`.
     inside = (pair for pair in operators if _is_inside(pair.row, top.row))
     in_operators_us = sum(pair.delta("time_us") for pair in inside)
     if top.clear_delta_us > max(_TELLING_SHARE * slower_by_us, 2 * in_operators_us):
         return top
     counted_us = sum(pair.clear_delta_us for pair in operators if pair.work_changed)
-    return with_most_more_calls(old, new) if counted_us < slower_by_us / 2 else None
+    busier = with_most_more_calls(old, new) if counted_us < slower_by_us / 2 else None
+    return busier and _capped(busier, slower_by_us)
+
+
+def _capped(function: Culprit, slower_by_us: float) -> Culprit:
+    """cProfile inflates code that makes many calls, and none added more than the whole slowdown."""
+    if function.old is None or function.delta("time_us") <= slower_by_us:
+        return function
+    share = slower_by_us / function.delta("time_us")
+    time_us, noise_us = function.old.time_us + slower_by_us, function.row.noise_us * share
+    return Culprit(function.old, replace(function.row, time_us=time_us, noise_us=noise_us))
 
 
 def _is_inside(operator: Row, function: Row) -> bool:

@@ -40,7 +40,7 @@ def find_holders(stepper: Stepper, steps: int, code: UserCode) -> Steps[list[str
     leaks.sort(key=lambda one: -_size_bytes(one))
     del leaks[_MOST_LEAKS:]
     names = Counter(name for n in range(len(leaks)) for name in _names(leaks, n, code))
-    return [name for name, _ in names.most_common(2)]
+    return [name for name, _ in names.most_common(1)]
 
 
 def _candidates() -> Iterator[object]:
