@@ -65,5 +65,39 @@ KNOWN = {
     ),
 }
 #: These were run only once the code was finished. One that comes to shape it moves to KNOWN.
-UNSEEN: dict[str, Case] = {}
+UNSEEN = {
+    # lucidrains/vector-quantize-pytorch#56: a running average comes to keep its autograd graph.
+    "codebook": Case(
+        "vector-quantize-pytorch",
+        "1.6.11",
+        "1.6.14",
+        ("EuclideanCodebook.forward", "embed_avg", "lerp at"),
+        "einops==0.6.1",
+    ),
+    # The later release has a short cut for flat collections.
+    "collection": Case(
+        "lightning-utilities",
+        "0.10.0",
+        "0.9.0",
+        ("apply_to_collection", "apply_func.py"),
+        "setuptools==65.5.0",
+    ),
+    # KevinMusgrave/pytorch-metric-learning#192: a Python loop over the labels.
+    "triplets": Case(
+        "pytorch-metric-learning",
+        "0.9.99",
+        "0.9.92",
+        ("get_random_triplet_indices", "loss_and_miner_utils.py"),
+    ),
+    # The earlier release joins five images into one, and transposes it between convolutions.
+    "msssim": Case("pytorch-msssim", "0.2.1", "0.1.1", ("gaussian_filter", "_ssim at")),
+    # pyg-team/pytorch_geometric#8664: sparse tensors are joined by way of their edge lists.
+    "sparse_batch": Case(
+        "torch-geometric",
+        "2.5.0",
+        "2.4.0",
+        ("cat at", "utils/sparse.py"),
+        f"{_HUB} psutil==6.1.0 pyparsing==3.2.0",
+    ),
+}
 CASES = KNOWN | UNSEEN

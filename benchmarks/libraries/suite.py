@@ -50,3 +50,39 @@ def test_ssim_state(opprof):
     ssim = torchmetrics.StructuralSimilarityIndexMeasure(data_range=1.0)
     clean = torch.rand(2, 3, 64, 64)
     opprof(lambda: ssim(clean.lerp(torch.rand_like(clean), 0.1), clean))
+
+
+def test_codebook(opprof):
+    from vector_quantize_pytorch import VectorQuantize
+
+    encoder, quantizer = torch.nn.Linear(64, 64), VectorQuantize(dim=64, codebook_size=128)
+    x = torch.randn(2, 256, 64)
+    for _ in opprof.steps():
+        codes, _, loss = quantizer(encoder(x))
+        (codes.sum() + loss.sum()).backward()
+
+
+def test_collection(opprof):
+    from lightning_utilities import apply_to_collection
+
+    batch = [torch.ones(4) for _ in range(200)]
+    opprof(apply_to_collection, batch, torch.Tensor, torch.Tensor.float)
+
+
+def test_triplets(opprof):
+    from pytorch_metric_learning.losses import TripletMarginLoss
+
+    opprof(TripletMarginLoss(triplets_per_anchor=1), torch.rand(256, 8), torch.arange(256) % 16)
+
+
+def test_msssim(opprof):
+    from pytorch_msssim import ssim
+
+    opprof(ssim, torch.rand(2, 3, 128, 128), torch.rand(2, 3, 128, 128), data_range=1)
+
+
+def test_sparse_batch(opprof):
+    from torch_geometric.data import Batch, Data
+
+    graphs = [Data(adj=torch.rand(40, 40).round().to_sparse_csr(), num_nodes=40) for _ in range(32)]
+    opprof(Batch.from_data_list, graphs)
