@@ -25,7 +25,10 @@ def examine(device: str | None) -> Iterator[tuple[str, Iterator[Check]]]:
 def _checks(folder: Path, device: str) -> Iterator[Check]:
     known, old, new = (Project(folder / name, device) for name in ("known", "old", "new"))
     known.copy("known_steps.py")
-    yield from check_known_steps(known.run("--opprof-update", "--opprof-runs=1"), known, device)
+    counted = known.run("--opprof-update", "--opprof-runs=1")
+    yield from (checks := list(check_known_steps(counted, known, device)))
+    if not any(check.ok for check in checks):
+        return  # nothing can be measured, and the gates would only say so again
 
     old.copy("timed_steps.py")
     old.run("--opprof-update")

@@ -78,6 +78,7 @@ def encode(test: str, records: list[Record], code: str | None = None) -> bytes:
 
 def _take_apart(record: Record) -> dict[str, Any]:
     plain = msgspec.to_builtins(record)
+    plain["work"] = {key: value for key, value in plain["work"].items() if value != 0}
     columns = _Columns()
     for table in TABLES:
         if rows := sorted(getattr(record.work, table), key=_reading_order):
@@ -108,7 +109,7 @@ def _put_back(record: Record, columns: _Columns) -> None:
         if not len(rows) == len(lines) == len(times_us) == len(noise_us):
             raise CorruptBaseline(f"is damaged (the lines or times do not fit the rows of {table})")
         for row, line, time_us, noise in zip(rows, lines, times_us, noise_us, strict=True):
-            row.noise_us = noise
+            row.noise_us = noise or row.noise_us
             row.source, row.time_us = f"{row.source}:{line}" if line else row.source, time_us
 
 

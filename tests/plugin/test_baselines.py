@@ -276,7 +276,7 @@ def test_a_small_change_gives_a_small_diff(project, flags):
     ]
     assert sum(map(len, changed)) < 5000
     assert '"summary"' in texts[1][6]
-    assert ("_us" in "".join(texts[1])) == (not flags)
+    assert ('_us"' in "".join(texts[1])) == (not flags)
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, OSError(28, "No space left")])

@@ -1,5 +1,7 @@
 """Without --opprof, a perf test is an ordinary test."""
 
+import pytest
+
 
 def test_each_step_runs_once_and_nothing_is_written(project):
     project.write("""
@@ -40,6 +42,7 @@ def test_reading_a_figure_skips(project):
     assert "flops was not measured: run with --opprof" in run.text
 
 
+@pytest.mark.real_start
 def test_nothing_heavy_is_imported(project):
     (project.path / "conftest.py").unlink()
     project.pytester.makepyfile("""

@@ -23,7 +23,7 @@ def blur(x):
     return convolve(x, torch.ones(1, 1, 9, 9)) if PLANT == "blur" else separable(x)
 
 def attend(q):
-    mask = torch.ones(32, 32, dtype=torch.bool) if PLANT == "mask" else None
+    q, mask = q.view(1, 1, 256, 4), torch.ones(256, 256) > 0 if PLANT == "mask" else None
     return F.scaled_dot_product_attention(q, q, q, mask, is_causal=mask is None)
 
 def added_tokens(model):
@@ -49,7 +49,7 @@ TEST = """
         x, metric, model = torch.ones(1, 1, 32, 32), imaging.Metric(), torch.nn.ReLU()
 
         def wrapper():
-            spend(200 if imaging.PLANT == "mask" else 100)
+            spend(100)
             imaging.blur(x), imaging.attend(x), imaging.encode(model), metric.update(x)
 
         opprof(wrapper)

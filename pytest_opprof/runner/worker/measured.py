@@ -59,8 +59,6 @@ def from_recording(
     if python := recording.python:
         measured.files = [file.encode(errors="replace").decode() for file in python.files]
         measured.definitions = [one for one in python.definitions if one.filename.isprintable()]
-    if recording.sites:
-        attribute([*recording.cycles, *filter(None, [recording.later])], recording.sites)
     if recording.cycles and not measured.unmeasured_reason:
         try:
             _count(measured, recording)
@@ -104,6 +102,8 @@ def add_times(measured: Measured) -> None:
 
 
 def _count(measured: Measured, recording: Recording) -> None:
+    if recording.sites:
+        attribute([*recording.cycles, *filter(None, [recording.later])], recording.sites)
     seen = {"has_kernels": recording.has_kernels, "has_memory": recording.has_memory}
     counted = count_work(recording.cycles, **seen)
     work = counted.work
