@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Pinned for development only. Override it to try another, as in `make test TORCH=torch==2.14.1`.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-DEMO := cd build/demo && ../../$(BIN)/pytest -q
+DEMO := cd build/demo && ../../$(BIN)/pytest -q -p no:asyncio -p no:randomly
 FUSED := F.scaled_dot_product_attention(q, k, v)
 BY_HAND := (q @ k.mT / q.shape[-1] ** 0.5).softmax(dim=-1) @ v
 

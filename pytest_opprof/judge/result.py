@@ -75,9 +75,10 @@ class Result(Struct, kw_only=True):
             return "wall"
         return "mean" if self.metric == "mean_us" else ""
 
-    def share_explained(self, culprits: int) -> float | None:
-        """How much of a slowdown the first few culprits account for."""
-        listed = [one for one in self.culprits[:culprits] if one.is_timed]
+    @property
+    def share_explained(self) -> float | None:
+        """How much of a slowdown the culprits account for, net of those that got faster."""
+        listed = [one for one in self.culprits if one.is_timed]
         if not (self.slower_by_us and listed):
             return None
         return min(1.0, max(0.0, sum(one.clear_delta_us for one in listed) / self.slower_by_us))

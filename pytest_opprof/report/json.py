@@ -64,7 +64,7 @@ def _entry(result: Result) -> dict[str, Any]:
         "flops_per_s": result.flops_per_s,
         "uncounted": work.uncounted if work else None,
         "culprits": [_culprit(culprit) for culprit in result.culprits],
-        "share_explained": result.share_explained(len(result.culprits)),
+        "share_explained": result.share_explained,
         "edits": result.edits,
         "holders": work.holders if work else None,
     }

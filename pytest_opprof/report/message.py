@@ -40,8 +40,10 @@ def explanation(result: Result) -> list[str]:
     ):
         lines += _largest(result.work, result.metric)
     notes = list(result.notes)
-    if (share := result.share_explained(shown_culprits(result))) is not None:
-        which = "this accounts" if shown_culprits(result) == 1 else "these account"
+    if (share := result.share_explained) is not None:
+        more = len(result.culprits) - shown_culprits(result)
+        which = "this accounts" if len(result.culprits) == 1 else "these account"
+        which = f"with {more} more in the report, these account" if more else which
         accounted = f"{which} for {share:.0%} of the +{format_us(result.slower_by_us)}"
         notes[:1] = ["; ".join([accounted, *notes[:1]])]
     return [printable(line) for line in (headline(result), *lines, *notes)]

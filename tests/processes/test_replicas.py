@@ -102,7 +102,7 @@ def test_a_finished_tests_fixture_is_freed(project):
             earlier.add(model)
             opprof(lambda: (model, spend(1000)))
     """)
-    run = project.update(runs=2)
+    run = project.update(runs=2, subprocess=True)  # here, freed memory would hide the growth
     assert (run.ret, [result["processes"] for result in run.results]) == (0, [2] * 4)
 
 

@@ -35,7 +35,7 @@ def _tensor(name: str, tensor: torch.Tensor, *, is_convolution: bool) -> list[tu
     if "mask" in name or "bias" in name:
         described.append(("a mask" if "mask" in name or "attn" in name else "a bias", ""))
     if not tensor.is_contiguous():
-        described.append((f"{name}'s layout", _layout(tensor)))
+        described.append((f"{'input' if name == 'self' else name}'s layout", _layout(tensor)))
     return described
 
 

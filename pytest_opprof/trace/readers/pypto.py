@@ -51,8 +51,10 @@ def finish(found: Collected) -> Trace:
         cores = {index: lanes.setdefault(lane, len(lanes)) for index, lane in blocks.items()}
         tasks = [(event, Args()) for event in found.trace.events if event.lane in cores]
     places = list(found.places)
-    for event, _ in found.tasks:
-        if (place := places[event.lane])[0] in views and place not in found.thread_names:
+    for event in found.trace.events if blocks else (task for task, _ in found.tasks):
+        pid, _ = place = places[event.lane]
+        in_another_view = not blocks and pid in found.process_names and pid not in views
+        if place not in found.thread_names and not in_another_view:
             raise BadTrace(f"the task {event.name!r} is on no named core; export it again")
     if damage := found.damage(lambda lane, _: lane in cores):
         raise BadTrace(f"{damage}; export it again")

@@ -283,3 +283,11 @@ def test_a_bad_duration_is_never_a_gain(tmp_path, capsys, name, bad):
 def test_a_generic_trace_that_lacks_events_is_no_gain(tmp_path, text):
     old, new = save(tmp_path / "old", GENERIC), save(tmp_path / "new", text)
     assert cli.main(["diff", str(old), str(new), "--lanes=*"]) == 2
+
+
+@pytest.mark.parametrize("field", ["pid", "tid"])
+def test_a_task_that_lost_its_core_is_refused(summary, field):
+    content = swimlane([(1, 0, 90, "a"), (2, 100, 9, "b")])
+    content["traceEvents"][-1][field] = "n/a"
+    with pytest.raises(BadTrace, match="on no named core"):
+        summary(content)
