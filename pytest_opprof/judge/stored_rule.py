@@ -19,7 +19,7 @@ from pytest_opprof.model.units import format_change
 # Added to the tolerance for the scaled median. Both were chosen on recordings of the trial.
 _MARGIN = 0.05
 _MARGIN_FOR_SAME_CODE = 0.15
-_SURELY_CAUGHT = math.log(1.5)  # the smallest slowdown that the trial shows this rule to catch
+_SURELY_CAUGHT = math.log(1.5)  # the trial seldom shows this rule to catch a smaller slowdown
 _CLOSE = 0.02  # half of what three processes usually differ by on a shared machine
 _FOLLOWS_A_CLOCK = 0.005  # the trial's spins vary by under 0.004, and its compute by over 0.006
 _STEADY_NOISE = Noise(prior=0.01, weight=4, shared=0.01)  # half of _CLOSE

@@ -156,6 +156,17 @@ def test_what_made_the_deciding_count_grow_comes_first(project):
     assert "no_grad" not in run.text
 
 
+def test_a_comprehension_is_no_change_of_caller(project):
+    project.write("""
+        def step(x):
+            return [x[n].item() for n in range(4 * int(setting("MORE", 0)))], x.neg()
+        def test_step(opprof): opprof(step, torch.ones(4))
+    """)
+    project.update("--opprof-work-only")
+    result = project.check("--opprof-work-only", MORE=1).only
+    assert (result["causes"], result["culprits"][0]["path"]) == ([], ["step at test_it.py:7"])
+
+
 def test_a_stalled_step_and_a_slow_profiler_blame_no_operator():
     def work(conv_us, copy_us, profiled_us):
         tables = [[Row("conv", 1, us), Row("copy", 1 + (copy_us > 100), copy_us)] for us in conv_us]

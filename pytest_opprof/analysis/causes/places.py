@@ -28,6 +28,9 @@ def find_parting(culprit: Culprit, old: Sequence[Row]) -> str | None:
     """The last function that the old and the new way to an operator have in common."""
     if culprit.new is None or not any(row.path for row in old):
         return None
+    same_calls = not culprit.delta("calls") and not culprit.changed_arguments
+    if same_calls:  # several ways may lead to it, and only the costliest is known
+        return None
     path = culprit.new.path
     # Its counterpart's path, or for a new operator, whichever old one goes furthest with it.
     olds = [culprit.old] if culprit.old else old

@@ -68,7 +68,9 @@ class _Marker(OperatorWatch):
                 if (call := self._calls.get((code, frame.f_lineno))) is None:
                     place = self._code.place(code.co_filename, frame.f_lineno)
                     call = self._calls[code, frame.f_lineno] = Call(function_name(code), *place)
-                calls.append((owner, call))
+                # A comprehension has a frame of its own only up to Python 3.11.
+                if not calls or calls[-1][1].function != call.function:
+                    calls.append((owner, call))
             if code.co_name in _MODULE_METHODS:
                 module = frame.f_locals.get("self")
                 modules += [module] if isinstance(module, torch.nn.Module) else []
