@@ -9,6 +9,7 @@ import pytest
 from pytest_opprof.runner.api.fixture import MEASURERS, Opprof
 from pytest_opprof.runner.config.marker import is_perf_test, options_for
 from pytest_opprof.runner.config.settings import add_options, read_settings, wants_benchmarks
+from pytest_opprof.runner.startup import note_startup
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -19,6 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser
 ) -> Generator[None]:
+    note_startup(early_config)
     yield  # a conftest may be what loads pytest-benchmark
     if wants_benchmarks(early_config):
         from pytest_opprof.runner.benchmark import options

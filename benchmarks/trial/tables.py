@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-_NOT_COMPARED = ("unmeasured", "new")
+_NOT_COMPARED = ("not_compared", "unmeasured", "new")
 
 
 def share(verdicts: list[str], *wanted: str) -> str:

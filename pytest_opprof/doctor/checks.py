@@ -20,6 +20,7 @@ _NINE_IN_TEN_THRICE = 1.82  # for all three further processes of a stored check
 _PAIRED_TOLERANCE, _STORED_THRESHOLD = 0.05, 0.15  # the defaults; the second has the rule's margin
 _TOO_NOISY = 0.5  # for pairs; such a gate would miss most real regressions
 
+_NO_FIGURE = ("unmeasured", "not_compared")
 _REPORT = "Please report it, with the output of `opprof doctor --json`"
 _QUIETER = "Stop other work on this machine, or lock the device's clocks, and try again"
 _TRACING = (
@@ -47,9 +48,9 @@ def _checked(name: str, check: Callable[[], str]) -> Check:
 
 def _result(run: Run, name: str) -> dict[str, Any]:
     test, result = name.partition(" ")[0], run.results.get(name)
-    if result is None or (result["verdict"] == "unmeasured" and test in run.errors):
+    if result is None or (result["verdict"] in _NO_FIGURE and test in run.errors):
         raise _Failed(f"{run.why_missing(test)}. Check that torch works on this device")
-    if result["verdict"] == "unmeasured":
+    if result["verdict"] in _NO_FIGURE:
         about_tracing = "profiler" in result["reason"] or "kernel" in result["reason"]
         raise _Failed(result["reason"] + f". {_TRACING}" * about_tracing)
     return result

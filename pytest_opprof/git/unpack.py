@@ -20,3 +20,16 @@ def unpack_commit(repository: Path, commit: str, folder: Path) -> None:
             details, _, path = entry.partition("\t")
             if (repository / path / ".git").exists():
                 unpack_commit(repository / path, details.split()[1], folder / path)
+
+
+def place_in(scratch: Path, root: Path) -> Path:
+    """Where to unpack: as deep as the work tree, so that no `../..` leads out of `scratch`."""
+    return scratch / root.relative_to(root.anchor)
+
+
+def make_real_folder(checkout: Path, folder: Path) -> None:
+    """Replaces any link on the way there, since writing through it could reach the user's files."""
+    for part in reversed([one for one in (folder, *folder.parents) if checkout in one.parents]):
+        if part.is_symlink() or part.is_file():
+            part.unlink()
+        part.mkdir(exist_ok=True)

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
+from msgspec.structs import replace
+
 from pytest_opprof.analysis.causes.diagnosis import describe_additions, diagnose
 from pytest_opprof.git.versions import files_at, read_blobs
 from pytest_opprof.judge.evidence import Rules
 from pytest_opprof.judge.work_gate import compare_work, describe_work, same_work
 from pytest_opprof.model.metrics import METRICS
+from pytest_opprof.model.ranks import name_ranks
 from pytest_opprof.model.record import Conditions, Record
 from pytest_opprof.model.timing import median_us
 from pytest_opprof.model.units import format_change, format_metric, format_us
@@ -85,11 +88,26 @@ def _records(folder: str, files: Mapping[str, bytes]) -> tuple[dict[_Key, Record
 
 def _kept(old: Mapping[_Key, Record], new: Mapping[_Key, Record]) -> Iterator[Change]:
     for key in filter(old.__contains__, new):
-        if old[key] != new[key]:
+        if replace(old[key], code=new[key].code) != new[key]:  # format 2 had one for all
             yield _compare(key, old[key], new[key])
 
 
 def _compare(key: _Key, old: Record, new: Record) -> Change:
+    """By the rank whose change is worst."""
+    ranks: dict[tuple[int, int], list[int]] = {}
+    for rank in range(new.conditions.ranks):
+        ranks.setdefault((id(old.work_of(rank)), id(new.work_of(rank))), []).append(rank)
+    changes = []
+    for some in ranks.values():
+        before, after = (replace(one, work=one.work_of(some[0])) for one in (old, new))
+        change, same = _compare_rank(key, before, after), same_work(before.work, after.work)
+        if len(ranks) > 1 and not same:
+            change.lines[0] = f"on {name_ranks(some)}, {change.lines[0]}"
+        changes.append((WORST_FIRST.index(change.kind), same, change))
+    return min(changes, key=lambda one: one[:2])[2]
+
+
+def _compare_rank(key: _Key, old: Record, new: Record) -> Change:
     grown = compare_work(old.work, new.work, Rules())
     was_us, now_us = _time_us(old), _time_us(new)
     change = now_us / was_us - 1 if was_us and now_us else 0.0
@@ -136,7 +154,8 @@ def _came_and_went(old: Mapping[_Key, Record], new: Mapping[_Key, Record]) -> It
             gone.remove(alike[0])
             both = _compare(key, old[alike[0]], new[key])
             kind: Kind = "renamed" if both.kind == "changed" else both.kind
-            lines = [f"probably was {alike[0].label}", *both.lines * both.timed]
+            says_more = both.timed or kind != "renamed"
+            lines = [f"probably was {alike[0].label}", *(both.lines if says_more else ())]
             yield Change(kind, key.label, _where(key), lines, both.timed)
         else:
             yield Change("new", key.label, _where(key), [_figures(new[key])])

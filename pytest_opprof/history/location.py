@@ -1,15 +1,17 @@
-"""Where the baselines are, found as pytest would find them but without running it."""
+"""Paths in the configuration, found as pytest would find them but without running it."""
 
 from __future__ import annotations
 
 import configparser
 import os
+import shlex
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from pytest_opprof.history.inputs import BadInput
 
-_KEY = "opprof_baselines"
 # In pytest's order, each with the sections that make it pytest's configuration.
 _FILES = {
     "pytest.toml": ["pytest"],
@@ -30,16 +32,36 @@ def find_baselines_folder(top: Path, cwd: Path, given: Path | None) -> str:
     return folder.relative_to(top).as_posix()
 
 
+def find_shared_paths(top: Path, cwd: Path) -> list[Path]:
+    rootdir, keys = _configuration(top, cwd) or (top, {})
+    given = keys.get("opprof_shared_paths", [])
+    texts = shlex.split(given) if isinstance(given, str) else given
+    return [Path(os.path.abspath(rootdir / os.path.expanduser(text))) for text in texts]
+
+
 def _configured(top: Path, cwd: Path) -> Path:
-    folders = [folder for folder in (cwd, *cwd.parents) if folder.is_relative_to(top)]
-    for file in (folder / name for folder in folders for name in _FILES):
-        if file.is_file() and (value := _setting(file)) is not None:
-            return file.parent / os.path.expanduser(value or "baselines")
-    return next((one for one in folders if (one / "baselines").is_dir()), top) / "baselines"
+    if found := _configuration(top, cwd):
+        rootdir, keys = found
+        return rootdir / os.path.expanduser(str(keys.get("opprof_baselines") or "baselines"))
+    return (
+        next((one for one in _up_to(top, cwd) if (one / "baselines").is_dir()), top) / "baselines"
+    )
 
 
-def _setting(file: Path) -> str | None:
-    """Empty if the file configures pytest and lacks the key, and None if it is not for pytest."""
+def _up_to(top: Path, cwd: Path) -> list[Path]:
+    return [folder for folder in (cwd, *cwd.parents) if folder.is_relative_to(top)]
+
+
+def _configuration(top: Path, cwd: Path) -> tuple[Path, Mapping[str, Any]] | None:
+    """The rootdir, and pytest's keys."""
+    for file in (folder / name for folder in _up_to(top, cwd) for name in _FILES):
+        if file.is_file() and (keys := _read_keys(file)) is not None:
+            return file.parent, keys
+    return None
+
+
+def _read_keys(file: Path) -> Mapping[str, Any] | None:
+    """None if the file is not for pytest."""
     try:
         text = file.read_text(encoding="utf-8-sig")
         for name in _FILES[file.name]:
@@ -48,12 +70,12 @@ def _setting(file: Path) -> str | None:
                 for part in name.split("."):
                     table = table.get(part, {})
                 if table:
-                    return str(table.get(_KEY, ""))
+                    return table
             else:
                 parser = configparser.RawConfigParser(strict=False)
                 parser.read_string(text)
                 if parser.has_section(name):
-                    return parser.get(name, _KEY, fallback="")
+                    return parser[name]
     except (ValueError, configparser.Error) as error:
-        raise BadInput(f"{file} cannot be read ({error}); give --baselines=DIR") from None
-    return "" if file.stem.endswith("pytest") else None
+        raise BadInput(f"{file} cannot be read ({error}); repair it") from None
+    return {} if file.stem.endswith("pytest") else None

@@ -9,11 +9,11 @@ from pytest_opprof.judge import limits
 from pytest_opprof.judge.compile_rule import BUDGET
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.paired_rule import PAIR_NOISE
-from pytest_opprof.judge.result import Verdict
 from pytest_opprof.judge.statistics import Noise, Score, mean_of, ratio_score, time_score
-from pytest_opprof.model.metrics import BUDGETS
-from pytest_opprof.model.timing import Timing, median_us
+from pytest_opprof.model.metrics import BUDGETS, METRICS
+from pytest_opprof.model.timing import Timing, is_uneven, median_us
 from pytest_opprof.model.units import format_metric, format_us
+from pytest_opprof.model.work import Work
 
 _REAL_NOISE = Noise(prior=0.08, weight=4)  # between the trial's processes, with nothing cancelled
 _ROUNDING = 1e-12  # a time that equals its budget keeps it
@@ -43,11 +43,15 @@ def _check(
     if name in BUDGETS and not BUDGETS[name].is_time:
         metric, words = BUDGETS[name].name, BUDGETS[name].words
         if (count := evidence.record.work.counts.get(metric)) is None:
-            return Check("unmeasured", metric, f"{name} is set, but {metric} was not counted")
-        reason = (
-            f"{words} {format_metric(metric, count.high)}, budget {format_metric(metric, limit)}"
-        )
-        return Check("over_budget", metric, reason) if count.high > limit else None
+            return Check(
+                "not_compared",
+                metric,
+                f"{name} is set, but {metric} was not counted",
+                of_budget=True,
+            )
+        most = max([count.high, *_recurring(metric, evidence.record.work)])
+        reason = f"{words} {format_metric(metric, most)}, budget {format_metric(metric, limit)}"
+        return Check("over_budget", metric, reason) if most > limit else None
     if not shown:  # work only
         return None
     if name == "at_least":
@@ -58,20 +62,29 @@ def _check(
     metric = BUDGETS[name].name
     if metric == "first_call_us":
         return _check_first_call(evidence.record.samples[0].first_call_us, limit)
+    is_wall_time = metric == "wall_us" or not shown[0].device_us
+    if is_wall_time and is_uneven(shown):  # the median would leave the slow steps out
+        metric = "mean_us"
     if (time_us := median_us(shown, metric)) <= limit:
         return None
     scores = [time_score(sample, metric) for sample in evidence.samples]
     excess = [Score(score.value - math.log(limit), score.error) for score in scores]
-    figures = (
-        f"{'wall time ' * (metric == 'wall_us')}{format_us(time_us)}, budget {format_us(limit)}"
-    )
+    which = "" if metric == "time_us" else f"{METRICS[metric].words} "
+    figures = f"{which}{format_us(time_us)}, budget {format_us(limit)}"
     return _confirm(metric, figures, excess, _REAL_NOISE, evidence, rules)
+
+
+def _recurring(metric: str, work: Work) -> list[int]:
+    """The count that at least two of the later steps reach, if those differ."""
+    return sorted(work.series.counts.get(metric, ()))[-2:-1] if work.series else []
 
 
 def _check_first_call(time_us: float | None, limit_us: float) -> Check | None:
     """By one reading: any further process would find the caches on disk warm."""
     if time_us is None:
-        return Check("unmeasured", "first_call_us", "the first call was not timed")
+        return Check(
+            "not_compared", "first_call_us", "the first call was not timed", of_budget=True
+        )
     reason = f"first call {format_us(time_us)}, budget {format_us(limit_us)}"
     return Check("over_budget", "first_call_us", reason) if time_us > limit_us else None
 
@@ -88,17 +101,14 @@ def _confirm(
     over, processes = sum(score.value > _ROUNDING for score in excess), len(excess)
     if not over or (over <= processes / 2 and processes > limits.FEWEST_TO_CONFIRM):
         return None
-    last, why = limits.is_last_look(evidence, rules), limits.why_no_more(evidence)
+    # Where no other process can start, those that have run must decide.
+    why = limits.why_no_more(evidence)
+    last = bool(why) or limits.is_last_look(evidence, rules)
     if last or processes > limits.FEWEST_TO_CONFIRM:
         clearly = mean_of(excess[1:] or excess, noise).bounds(limits.tail(evidence, rules))[0] > 0
         if clearly or (last and over == processes):
-            return Check(
-                "over_budget", metric, f"{figures}, {limits.confirmation_of(evidence, processes)}"
-            )
-    if why:
-        far = min(score.value for score in excess) > limits.FAR_PAST_NOISE
-        verdict: Verdict = "over_budget" if far else "inconclusive"
-        return Check(verdict, metric, f"{figures}, unconfirmed: {why}", suspect=True)
+            confirmed = limits.confirmation_of(evidence, processes) + (f": {why}" if why else "")
+            return Check("over_budget", metric, f"{figures}, {confirmed}")
     why = f"{over} of {processes} {limits.samples_are(evidence)} missed it"
     why += ". Leave more room, or try a quieter machine"
     return Check("inconclusive", metric, f"{figures}; {why}", open=True, suspect=True)

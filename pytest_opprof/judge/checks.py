@@ -10,14 +10,20 @@ from pytest_opprof.judge.compile_rule import check_compile_time, measures_cold
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.gains import check_moved_work, has_confirmed_gain, without_false_gains
 from pytest_opprof.judge.paired_rule import compare_pairs
+from pytest_opprof.judge.policy import TIME_NOT_WANTED
+from pytest_opprof.judge.recounts import weigh_recounts
 from pytest_opprof.judge.result import WORST_FIRST, Verdict
 from pytest_opprof.judge.stored_rule import compare_samples
-from pytest_opprof.judge.work_gate import compare_work, same_work
+from pytest_opprof.judge.work_gate import compare_work, find_uncompared, same_work
 from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.timing import UNEVEN, Timing, is_uneven, looks_uneven, median_us, steps_us
 from pytest_opprof.model.units import format_us
 
 _REF_TOLERANCE = 0.05  # of a paired run, as the reference promises
+_NO_OLD_CODE = (
+    "it never does under --opprof-stored-only, runs=1 or torchrun, or for a trace file. Record a "
+    "baseline on this machine"
+)
 
 
 @dataclass(frozen=True)
@@ -31,18 +37,31 @@ def assess(evidence: Evidence, rules: Rules) -> Assessment:
     times = without_false_gains(evidence, _compare_times(evidence, rules))
     shown = times[0].new if times else evidence.samples
     checks = [*check_budgets(evidence, rules, shown), *(one.check for one in times)]
-    if evidence.baseline is not None:
-        improved = has_confirmed_gain(evidence, times)
-        checks += check_moved_work(evidence)
-        checks += [
-            check
-            for check in compare_work(evidence.baseline.work, evidence.record.work, rules)
-            if not (improved and METRICS[check.metric or ""].traded_for_time)
-        ]
+    checks += _check_work(evidence, rules, times)
     if not times:
         checks.append(_without_comparing_time(evidence, rules))
     checks += check_compile_time(evidence, rules)
     return Assessment(sorted(checks, key=lambda one: WORST_FIRST.index(one.verdict)), times, shown)
+
+
+def _check_work(evidence: Evidence, rules: Rules, times: list[Comparison]) -> list[Check]:
+    # The baseline's own code is what has just run, so any other work is this hardware's doing.
+    if evidence.baseline is None or (evidence.same_code and evidence.only_hardware_differs):
+        return []
+    old, new = evidence.baseline.work, evidence.record.work
+    improved = has_confirmed_gain(evidence, times)
+
+    def is_a_fair_price(name: str) -> bool:
+        return improved and METRICS[name].traded_for_time and name not in rules.tolerances
+
+    grown = [one for one in compare_work(old, new, rules) if not is_a_fair_price(one.metric or "")]
+    time_compared = any(one.tolerance is not None for one in times)
+    lost = [] if evidence.excused else find_uncompared(old, new, rules, time_compared=time_compared)
+    return [
+        *check_moved_work(evidence),
+        *(weigh_recounts(one, evidence, rules) for one in grown),
+        *(one for one in lost if one.metric not in (other.metric for other in grown)),
+    ]
 
 
 def is_outdated(evidence: Evidence, rules: Rules) -> bool:
@@ -57,6 +76,7 @@ def is_outdated(evidence: Evidence, rules: Rules) -> bool:
         or (measures_cold(evidence, rules) and not baseline.work.cold_compiles)
         # Only a new baseline can stand for code that cannot be had.
         or evidence.no_source is not None
+        or evidence.commit_was_edited
     )
 
 
@@ -67,7 +87,8 @@ def must_store(evidence: Evidence, rules: Rules, times: list[Comparison]) -> boo
         if one.tolerance is None:
             return abs(one.change) <= (METRICS[one.metric].tolerance or 0)
         # With the same code, noise alone is no reason for a new file.
-        unclear = one.verdict == "inconclusive" and (evidence.same_code or not one.check.suspect)
+        undecided = one.verdict in ("inconclusive", "not_compared")
+        unclear = undecided and (evidence.same_code or not one.check.suspect)
         return one.verdict == "unchanged" or (unclear and not one.outdated)
 
     compiles = {one.verdict for one in check_compile_time(evidence, rules)}
@@ -113,13 +134,19 @@ def _without_comparing_time(evidence: Evidence, rules: Rules) -> Check:
     samples = evidence.samples
     now = f"{format_us(median_us(samples, 'time_us'))}; " if samples else ""
     if evidence.missing:
-        return Check("new", None, now + evidence.missing)
-    if evidence.old_side == "ref" and evidence.failures:
-        verdict: Verdict = "inconclusive" if evidence.baseline else "unmeasured"
-        return Check(verdict, None, now + evidence.failures[0].reason)
+        verdict: Verdict = "not_compared" if evidence.has_other_baseline else "new"
+        return Check(verdict, None, now + evidence.missing)
+    if evidence.baseline is None and evidence.failures:  # of the other side, which is the baseline
+        return Check("not_compared", None, now + evidence.failures[0].reason)
     if not samples or rules.tolerances.get("time_us", 0) is None:
         return Check("unchanged", None, "work has not grown")
     if evidence.same_code:
-        return Check("unchanged", None, "work has not grown, and the code is the baseline's own")
-    why = "this machine has no stored samples, and the baseline's code did not run"
-    return Check("inconclusive", None, f"{now}time was not compared: {why}")
+        return Check(
+            "unchanged", None, "work has not grown, and the step's code is as it was measured"
+        )
+    if evidence.old_side == "ref" and evidence.failures:
+        why = evidence.failures[0].reason
+    else:
+        cause = evidence.no_source or _NO_OLD_CODE
+        why = f"this machine has no stored samples, and the baseline's code did not run: {cause}"
+    return Check("not_compared", None, f"{now}time was not compared: {why}. {TIME_NOT_WANTED}")

@@ -25,6 +25,7 @@ class Comparison:
     remark: str = ""  # follows the figures
     open: bool = False
     outdated: bool = False  # the stored time no longer fits this machine
+    lowest: float = math.inf  # a log ratio that the machine's state could also account for
 
     @property
     def time_us(self) -> float:
@@ -37,7 +38,7 @@ class Comparison:
     @property
     def interval(self) -> tuple[float, float]:
         low, high = self.estimate.interval
-        return math.expm1(low), math.expm1(high)
+        return math.expm1(min(low, self.lowest)), math.expm1(high)
 
     @property
     def check(self) -> Check:

@@ -106,16 +106,21 @@ def _compare(evidence: Evidence, rules: Rules) -> Finding:
     tolerance = rules.tolerances.get(METRIC, METRICS[METRIC].tolerance)
     cold = evidence.record.work.cold_compiles
     if not cold:
-        return Finding(Check("inconclusive", METRIC, _not_measured(evidence)), wants_more=True)
+        is_due = evidence.baseline is not None and tolerance is not None
+        check = Check("not_compared" if is_due else "unmeasured", METRIC, _not_measured(evidence))
+        return Finding(check, wants_more=True)
     if tolerance is None or evidence.baseline is None:
         return Finding(None)
     if evidence.compile_pairs:
         return _compare_pairs(evidence, rules, tolerance)
     if stored := _stored(evidence):
         return _compare_stored(evidence, rules, median_compile(stored).total_us, tolerance)
+    if not evidence.baseline.work.ran_compiled:
+        return Finding(None)
     why = "the baseline has none from this machine, and its code was not compiled"
+    why += '. Record a baseline here, or pass tolerance={"compile_us": None}'
     reason = f"compile time {format_us(median_compile(cold).total_us)} was not compared: {why}"
-    return Finding(None if rules.update else Check("inconclusive", METRIC, reason))
+    return Finding(None if rules.update else Check("not_compared", METRIC, reason))
 
 
 def _compare_pairs(evidence: Evidence, rules: Rules, tolerance: float) -> Finding:
@@ -130,14 +135,17 @@ def _compare_pairs(evidence: Evidence, rules: Rules, tolerance: float) -> Findin
     may_decide = len(pairs) >= min(_CONFIRMING, rules.runs or _CONFIRMING)
     verdict: Verdict = "unchanged" if high <= limit else "inconclusive"
     remark = f"; {plural(len(pairs), 'pair')} cannot tell whether that is within {tolerance:.0%}"
-    if may_decide and surely_low > 0 and (estimate.value if last else low) > limit:
+    slower = (surely_low > 0 and (estimate.value if last else low) > limit) or (
+        last and low > limit
+    )
+    if may_decide and slower:
         verdict = "regressed"
     elif may_decide and surely_high < 0 and (estimate.value if last else high) < -limit:
         verdict = "improved"
     if verdict != "inconclusive":
         remark = f", {limits.confirmation(len(pairs), 'pair', 'pairs')}" * (verdict != "unchanged")
     elif evidence.compile_failure:
-        remark = f", unconfirmed: {evidence.compile_failure}"
+        verdict, remark = "not_compared", f", unconfirmed: {evidence.compile_failure}"
     now, was = (format_us(median_compile(side).total_us) for side in zip(*pairs, strict=True))
     interval = f"{format_change(math.expm1(low))} to {format_change(math.expm1(high))}"
     check = Check(verdict, METRIC, f"cold compile time {now}, was {was}: {interval}{remark}")
@@ -158,21 +166,24 @@ def _compare_stored(evidence: Evidence, rules: Rules, was_us: int, tolerance: fl
     if enough and ratio > max(_OTHER_DAY, 1 + tolerance):
         return Finding(Check("regressed", METRIC, f"{figures}, {limits.confirmation(len(cold))}"))
     why = evidence.compile_failure or "a stored time can only show a doubling"
-    return Finding(Check("inconclusive", METRIC, f"{figures}; {why}"), wants_more=not enough)
+    verdict: Verdict = "not_compared" if evidence.compile_failure else "inconclusive"
+    return Finding(Check(verdict, METRIC, f"{figures}; {why}"), wants_more=not enough)
 
 
 def _check_budget(evidence: Evidence, rules: Rules, limit_us: float) -> Finding:
     work = evidence.record.work
     if work.compile_time is None:
         reason = f"{BUDGET} is set, but torch has no record of the compilation"
-        return Finding(Check("unmeasured", METRIC, reason) if work.ran_compiled else None)
+        return Finding(
+            Check("not_compared", METRIC, reason, of_budget=True) if work.ran_compiled else None
+        )
     times, may_repeat = [work.compile_time], False
     if rules.compile_time:
         unchanged = _stored(evidence) if evidence.same_code else []
         times, may_repeat = work.cold_compiles or unchanged, bool(work.cold_compiles)
     if not times:
         reason = f"{BUDGET} is set, but {_not_measured(evidence)}"
-        return Finding(Check("unmeasured", METRIC, reason), wants_more=True)
+        return Finding(Check("not_compared", METRIC, reason, of_budget=True), wants_more=True)
     if min(one.total_us for one in times) <= limit_us:
         return Finding(None)
     which = "cold compile time" if rules.compile_time else "compile time"

@@ -50,6 +50,9 @@ class Sample(Struct):
     compile_failure: str | None = None
     explained: Work | None = None  # the same work, with the lines inside its fused kernels
     note: str | None = None
+    old_work_differs: bool = False  # from the baseline's, which is other hardware's
+    recount: Work | None = None  # this side's work, in another process
+    cannot_recount: bool = False
 
 
 class Evidence(Struct, kw_only=True):
@@ -64,11 +67,19 @@ class Evidence(Struct, kw_only=True):
     same_code: bool = False  # neither the files nor the packages differ from the baseline's
     no_source: str | None = None  # why the baseline's code cannot run, although it differs
     software_changes: list[str] = []
+    commit_was_edited: bool = False  # between the update and the commit of its baseline
+    # The baseline's hardware is not this one, and nothing else would make its code do other work.
+    only_hardware_differs: bool = False
+    old_work_differs: bool = False
+    recounts: list[Work] = []
+    cannot_recount: bool = False
     edits: list[Edit] = []
     from_files: bool = False  # traces that another tool recorded
     same_file: bool = False
     missing: str | None = None  # why there is no baseline
+    has_other_baseline: bool = False  # which should have served, such as one that is damaged
     unmeasured_reason: str | None = None  # why the first process has no honest figure
+    excused: bool = False  # no figure is due: the device is absent, or the test has failed anyway
     failures: list[Failure] = []
     compile_pairs: list[tuple[CompileTime, CompileTime]] = []  # new and old, with empty caches
     compile_failure: str | None = None  # why no more of those can be had
@@ -87,6 +98,9 @@ class Evidence(Struct, kw_only=True):
             same_file=sample.same_file or self.same_file,
             compile_failure=sample.compile_failure or self.compile_failure,
             notes=[*self.notes, *_some(sample.note)],
+            old_work_differs=sample.old_work_differs or self.old_work_differs,
+            recounts=[*self.recounts, *_some(sample.recount)],
+            cannot_recount=sample.cannot_recount or self.cannot_recount,
         )
         if work := sample.explained:
             added.record = _with_work(added.record, ops=work.ops, profiled_us=work.profiled_us)
@@ -99,6 +113,8 @@ class Evidence(Struct, kw_only=True):
             added.baseline = replace(self.baseline, samples=sample.old_record.samples)
         elif self.old_side == "source" and sample.failure and not added.pairs:
             added.no_source = sample.failure.reason
+        if added.baseline and sample.old_record and self.only_hardware_differs:
+            added.baseline = replace(added.baseline, work=sample.old_record.work)
         added._add_compiles(sample.cold_compiles)
         return added
 
@@ -134,6 +150,7 @@ class Check(Struct):
     reason: str
     open: bool = False  # another sample could change it
     suspect: bool = False  # it looks like a change
+    of_budget: bool = False
 
 
 def _with_work(record: Record, **fields: object) -> Record:

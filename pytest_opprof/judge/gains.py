@@ -9,19 +9,26 @@ from pytest_opprof.judge.evidence import Check, Evidence
 from pytest_opprof.judge.limits import FEWEST_TO_CONFIRM
 from pytest_opprof.judge.work_gate import has_shrunk
 
+_CURE = "Make the step wait for them, and update the baseline if the change is intended"
+
 
 def without_false_gains(evidence: Evidence, times: list[Comparison]) -> list[Comparison]:
     work = evidence.record.work
-    newly_unseen = work.unseen and not (evidence.baseline and evidence.baseline.work.unseen)
+    old = evidence.baseline and evidence.baseline.work
+    moved = (work.unseen and not (old and old.unseen)) or (
+        work.unawaited and not (old and old.unawaited)
+    )
     mean = next((one for one in times if one.metric == "mean_us"), None)
 
     def doubted(one: Comparison) -> Comparison:
-        if work.unawaited or newly_unseen or check_moved_work(evidence):
-            remark = f"; that is no gain if {work.unseen or 'other threads'} now do the work"
-            return replace(one, verdict="inconclusive", remark=remark, open=False)
+        if moved or check_moved_work(evidence):
+            remark = (
+                f"; that is no gain if {work.unseen or 'other threads'} now do the work. {_CURE}"
+            )
+            return replace(one, verdict="not_compared", remark=remark, open=False)
         if work.may_be_truncated:
             remark = "; that is no gain if the file is truncated"
-            return replace(one, verdict="inconclusive", remark=remark, open=False)
+            return replace(one, verdict="not_compared", remark=remark, open=False)
         if mean and mean.verdict != "improved":
             return replace(one, verdict="unchanged", remark="; the mean time has not improved")
         return one
@@ -36,7 +43,7 @@ def check_moved_work(evidence: Evidence) -> list[Check]:
     if not (baseline and (work.unseen or uncompared) and has_shrunk(baseline.work, work)):
         return []
     reason = f"counted work vanished while {work.unseen or 'other threads'} ran, who may now do it"
-    return [Check("inconclusive", None, reason)]
+    return [Check("not_compared", None, f"{reason}. {_CURE}")]
 
 
 def has_confirmed_gain(evidence: Evidence, times: list[Comparison]) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pytest_opprof.judge import limits
 from pytest_opprof.judge.comparison import Comparison
 from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.judge.result import Verdict
 from pytest_opprof.judge.statistics import Noise, mean_of, ratio_score
 from pytest_opprof.model.timing import median_us, steps_us
 from pytest_opprof.model.units import format_us, plural
@@ -37,7 +38,8 @@ def compare_pairs(
     confirmed = f", {limits.confirmation(len(evidence.pairs), 'pair', 'pairs')}"
     if last or len(evidence.pairs) > limits.FEWEST_TO_CONFIRM:
         # Before the last look, the whole interval must be past the tolerance.
-        if surely_low > 0 and (estimate.value if last else low) > limit:
+        # At the last, an interval that is wholly past it fails however wide it is.
+        if (surely_low > 0 and (estimate.value if last else low) > limit) or (last and low > limit):
             return replace(found, verdict="regressed", remark=confirmed)
         if surely_high < 0 and (estimate.value if last else high) < -limit:
             return _unless_slower_outside(
@@ -48,13 +50,13 @@ def compare_pairs(
     why = limits.why_no_more(evidence)
     if why and min(score.value for score in scores) > max(limits.FAR_PAST_NOISE, limit):
         return replace(found, verdict="regressed", remark=f", unconfirmed: {why}")
+    if why:
+        return replace(found, verdict="not_compared", remark=f", unconfirmed: {why}")
     remark = (
         f"; {plural(len(evidence.pairs), 'pair')} cannot tell whether that is within "
         f"{tolerance:.0%}. Try a quieter machine, a higher --opprof-runs or a wider tolerance"
     )
-    return replace(
-        found, verdict="inconclusive", remark=f", unconfirmed: {why}" if why else remark, open=True
-    )
+    return replace(found, verdict="inconclusive", remark=remark, open=True)
 
 
 def _unless_slower_outside(evidence: Evidence, found: Comparison) -> Comparison:
@@ -72,6 +74,8 @@ def _unless_slower_outside(evidence: Evidence, found: Comparison) -> Comparison:
         f"; the baseline's own code took {format_us(stored_us)} when it was recorded, so something "
         "outside the repository has slowed both. Look at the machine, its settings and the data"
     )
+    far = math.log(fastest_us / stored_us) > max(limits.FAR_PAST_NOISE, math.log1p(found.tolerance))
+    verdict: Verdict = "not_compared" if far else "inconclusive"
     return replace(
-        found, verdict="inconclusive", remark=remark, open=len(evidence.pairs) < 2, outdated=True
+        found, verdict=verdict, remark=remark, open=len(evidence.pairs) < 2, outdated=True
     )

@@ -12,7 +12,14 @@ from pytest_opprof.analysis.headroom.result import Headroom
 from pytest_opprof.model.work import Work
 
 Verdict = Literal[
-    "over_budget", "regressed", "unmeasured", "inconclusive", "new", "improved", "unchanged"
+    "over_budget",
+    "regressed",
+    "not_compared",
+    "unmeasured",
+    "inconclusive",
+    "new",
+    "improved",
+    "unchanged",
 ]
 ComparedWith = Literal["source", "samples", "work", "ref"]
 WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
@@ -77,7 +84,8 @@ class Result(Struct, kw_only=True):
         """The word for those times, unless they are `time_us` and `baseline_us`."""
         if self.metric == "wall_us" and self.baseline_wall_us not in (None, self.baseline_us):
             return "wall"
-        return "mean" if self.metric == "mean_us" else ""
+        has_both = self.baseline_mean_us is not None or self.change is None
+        return "mean" if self.metric == "mean_us" and has_both else ""
 
     @property
     def share_explained(self) -> float | None:

@@ -8,7 +8,9 @@ from pytest_opprof.judge import limits
 from pytest_opprof.judge.checks import assess, is_outdated, must_store
 from pytest_opprof.judge.compile_rule import can_pair_compiles, wants_cold_compile
 from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.judge.recounts import FEWEST_RECOUNTS
 from pytest_opprof.judge.result import Verdict
+from pytest_opprof.model.metrics import COUNTS
 
 _NOT_BY_KERNELS = ("graph_nodes", "recompiles", "compile_us", "first_call_us")
 
@@ -18,12 +20,29 @@ class Need(NamedTuple):
     number: int  # which further process, or pair of processes, from 1
     likely: int  # how many will probably be needed, so that they can start together
     cold_compile: bool = False  # and no step's time
+    count_only: bool = False  # the old side's work if `paired`, and else this side's again
 
 
 def next_sample(evidence: Evidence, rules: Rules) -> Need | None:
-    if evidence.unmeasured_reason or evidence.failure("input", "this side"):
+    if evidence.failure("input", "this side"):
         return None
-    return _next_timing(evidence, rules) or _next_compile(evidence, rules)
+    if evidence.unmeasured_reason:  # which passes only if the other side lacks the test
+        ask = evidence.old_side == "ref" and evidence.can_pair and not evidence.excused
+        return Need(True, 1, 1, count_only=True) if ask and not evidence.old_record else None
+    needs = (_next_timing, _next_count, _next_compile)
+    return next(filter(None, (need(evidence, rules) for need in needs)), None)
+
+
+def _next_count(evidence: Evidence, rules: Rules) -> Need | None:
+    counts = [one for one in assess(evidence, rules).checks if one.metric in COUNTS]
+    differs = evidence.old_work_differs or any(one.verdict != "over_budget" for one in counts)
+    if differs and evidence.only_hardware_differs and evidence.can_pair and not evidence.old_record:
+        return Need(True, 0, 0, count_only=True)  # apart from the pairs, whose sides must do alike
+    settled = any(_fails(one.verdict, rules) and not one.open for one in counts)
+    if settled or not any(one.open for one in counts):
+        return None
+    number = len(evidence.recounts) % FEWEST_RECOUNTS + 1
+    return Need(False, number, FEWEST_RECOUNTS, count_only=True)
 
 
 def lines_would_explain(evidence: Evidence, rules: Rules) -> bool:
@@ -56,7 +75,7 @@ def _next_pair(evidence: Evidence) -> Need:
 def _next_timing(evidence: Evidence, rules: Rules) -> Need | None:
     first_pair = _next_pair(evidence) if evidence.can_pair and not evidence.pairs else None
     if first_pair and evidence.old_side == "ref" and evidence.baseline is None:
-        return first_pair  # it counts the other side's work too
+        return first_pair._replace(count_only=not evidence.record.samples)  # it counts work too
     alone = evidence.record.samples
     if not alone or evidence.same_file:
         return None
@@ -72,7 +91,9 @@ def _next_timing(evidence: Evidence, rules: Rules) -> Need | None:
     unexplained = worst == "regressed" and len(evidence.pairs) == 1 and not evidence.old_record
     if unexplained and evidence.can_pair and not limits.is_last_look(evidence, rules):
         return _next_pair(evidence)  # the second pair also finds the old side's lines
-    unsettled = any(one.open and (one.suspect or not failed) for one in found.checks)
+    unsettled = any(
+        one.open and (one.suspect or not failed) for one in found.checks if one.metric not in COUNTS
+    )
     if unsettled and not limits.is_last_look(evidence, rules):
         if not evidence.pairs:
             return _further_process(evidence, limits.most_samples(evidence, rules))

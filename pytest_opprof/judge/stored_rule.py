@@ -57,7 +57,7 @@ def compare_samples(
     if estimate.value < -limit and not on_device and may_read_too_low(new):
         return replace(found, verdict="inconclusive", remark=f"; {BUSY_MACHINE}")
     if estimate.value > limit and in_one_job and not on_device and waiting_may_explain(new, old):
-        return replace(found, verdict="inconclusive", remark=f"; {BUSIER_MACHINE}")
+        return replace(found, verdict="inconclusive", remark=f"; {BUSIER_MACHINE}", lowest=0.0)
 
     fastest = [_fastest_ratio(one, old, metric) for one in new]
     scaled = [_scaled_ratio(one, old, metric) for one in new]
@@ -73,15 +73,17 @@ def compare_samples(
         faster = max(estimate.value, *fastest) < -limit and max(scaled) < -margin
         within = estimate.value <= limit and max(high, min(scaled)) <= max(limit, _SURELY_CAUGHT)
         undecided = slower or faster
+        if low > limit and not slower:  # the interval must show why that does not fail
+            found = replace(found, lowest=min(*fastest, min(scaled) - (margin - limit)))
     if (slower or faster) and enough:
         why = limits.why_no_more(evidence)
         remark = f", {limits.confirmation_of(evidence, taken)}" + (f": {why}" if why else "")
         return replace(found, verdict="regressed" if slower else "improved", remark=remark)
     if within:
         return replace(found, open=undecided)
-    if why := limits.why_no_more(evidence):
+    if undecided and (why := limits.why_no_more(evidence)):
         far = min(estimate.value, *fastest, *scaled) > max(limits.FAR_PAST_NOISE, limit)
-        verdict: Verdict = "regressed" if far else "inconclusive"
+        verdict: Verdict = "regressed" if far else "not_compared"
         return replace(found, verdict=verdict, remark=f", unconfirmed: {why}")
     if evidence.from_files:
         remark = (

@@ -59,7 +59,12 @@ def judge_measured(
     name: str, new: Measured, old: Measured | None = None, tolerance: float | None = None
 ) -> Result:
     evidence = Evidence(
-        test=name, record=new.record, notes=list(new.notes), from_files=True, same_file=True
+        test=name,
+        record=new.record,
+        notes=list(new.notes),
+        from_files=True,
+        same_file=True,
+        excused=True,
     )
     evidence.unmeasured_reason = new.unmeasured_reason
     tolerances = {} if tolerance is None else dict.fromkeys(("time_us", "wall_us"), tolerance)

@@ -10,17 +10,18 @@ from msgspec.structs import replace
 from pytest_opprof.analysis.causes.collectives import COLLECTIVE_COUNTS
 from pytest_opprof.analysis.causes.diagnosis import describe_additions, diagnose
 from pytest_opprof.analysis.causes.places import Edit
+from pytest_opprof.judge import policy
 from pytest_opprof.judge.budgets import describe_speedup, estimate_speedup
 from pytest_opprof.judge.caveats import find_caveats
 from pytest_opprof.judge.checks import Assessment, assess, must_store
 from pytest_opprof.judge.contention import BUSY_MACHINE, may_read_too_low
-from pytest_opprof.judge.evidence import Check, Evidence, Rules
+from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.limits import processes_for
 from pytest_opprof.judge.result import Result
-from pytest_opprof.judge.work_gate import describe_work
+from pytest_opprof.judge.work_gate import describe_work, same_work
 from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.record import Record
-from pytest_opprof.model.timing import median_us, steps_us
+from pytest_opprof.model.timing import is_uneven, median_us, steps_us
 from pytest_opprof.model.units import plural
 from pytest_opprof.model.work import Work
 
@@ -48,12 +49,15 @@ def decide(evidence: Evidence, rules: Rules, find_edits: FindEdits = list) -> De
     )
     fatal = next((failure.reason for failure in evidence.failures if failure.fails), None)
     if reason := fatal or evidence.unmeasured_reason:
-        result.reason, result.fails = reason, bool(fatal or rules.budgets or rules.strict)
+        check = policy.without_a_figure(evidence, rules, reason)
+        result.verdict, result.reason = check.verdict, reason
+        nothing_to_store = rules.update and rules.strict
+        result.fails = bool(fatal) or policy.fails(check, rules) or nothing_to_store
         return Decision(result)
 
     found = assess(evidence, rules)
     worst = found.checks[0]
-    result.fails = any(_fails(check, rules) for check in found.checks)
+    result.fails = any(policy.fails(check, rules) for check in found.checks)
     store = record if must_store(evidence, rules, found.times) and not result.fails else None
     result.verdict, result.metric, result.reason = worst.verdict, worst.metric, worst.reason
     # Ranks often outnumber the cores, and their rule allows for it.
@@ -66,18 +70,9 @@ def decide(evidence: Evidence, rules: Rules, find_edits: FindEdits = list) -> De
         result.notes.append(f"the stored time comes from only {processes}: {failure.reason}")
     _fill_figures(result, evidence, found)
     _explain(result, evidence, found, find_edits)
-    result.notes += find_caveats(evidence, rules, mean_compared=result.baseline_mean_us is not None)
+    by_mean = result.baseline_mean_us is not None or result.metric == "mean_us"
+    result.notes += find_caveats(evidence, rules, mean_compared=by_mean)
     return Decision(result, store)
-
-
-def _fails(check: Check, rules: Rules) -> bool:
-    if check.verdict == "over_budget" or (check.verdict == "unmeasured" and check.metric):
-        return True  # with a metric, unmeasured is a budget that could not be checked
-    if rules.update:
-        return False
-    return check.verdict == "regressed" or (
-        rules.strict and check.verdict in ("new", "inconclusive", "unmeasured")
-    )
 
 
 def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None:
@@ -85,7 +80,7 @@ def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None
     result.work, result.baseline_work = record.work, baseline.work if baseline else None
     result.processes = max(1, len(record.samples), 1 + processes_for(len(evidence.pairs)))
     result.no_source = evidence.no_source
-    if evidence.pairs or evidence.old_record:
+    if evidence.pairs or (evidence.old_record and (times or evidence.old_side == "ref")):
         result.compared_with, result.baseline_commit = evidence.old_side, evidence.baseline_commit
     elif baseline:
         result.compared_with = "samples" if times else "work"
@@ -96,6 +91,8 @@ def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None
     if found.shown:
         result.time_us = median_us(found.shown, "time_us")
         result.wall_us = wall.time_us if wall else median_us(found.shown, "wall_us")
+        if not mean and is_uneven(found.shown):
+            result.mean_us = median_us(found.shown, "mean_us")
         result.first_call_us = record.samples[0].first_call_us
         result.samples_us = [steps_us(sample, "time_us") for sample in found.shown]
     if evidence.speedups:
@@ -127,10 +124,20 @@ def _explain(result: Result, evidence: Evidence, found: Assessment, find_edits: 
         work = evidence.record.work
         but = result.metric if result.verdict == "regressed" else None
         notes += describe_work(baseline.work, work, but=but)
+        if (
+            evidence.only_hardware_differs
+            and evidence.same_code
+            and not same_work(baseline.work, work)
+        ):
+            notes.append("the baseline's own code does other work on this hardware")
         if evidence.software_changes:
             notes.append(f"since the baseline: {'; '.join(evidence.software_changes)}")
         # The old side's own profile has this machine's times.
         old = result.baseline_work = (evidence.old_record or baseline).work
+        if not (work.counts and old.counts):  # too large to profile, so there are no operators
+            result.regressed = [one.metric for one in found.times if one.verdict == "regressed"]
+            result.notes[:0] = notes
+            return
         if not result.fails and not (work.series or old.series):
             notes += describe_additions(old, work)
         edits = find_edits() if result.verdict == "regressed" else []
@@ -142,7 +149,7 @@ def _name_causes(
     result: Result, evidence: Evidence, found: Assessment, old: Work, edits: list[Edit]
 ) -> None:
     new_us, old_us = (
-        result.mean_us or result.wall_us,
+        result.mean_us if result.baseline_mean_us else result.wall_us,
         result.baseline_mean_us or result.baseline_wall_us,
     )
     work = result.work = evidence.record.work.scaled_to(new_us) if new_us else evidence.record.work

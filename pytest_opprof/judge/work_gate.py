@@ -13,6 +13,10 @@ from pytest_opprof.model.units import format_change, format_metric
 from pytest_opprof.model.work import Count, Rounding, Work
 
 _FEW_CALLS = 0.02  # Python's calls vary by less than this with its caches
+_WITH_PERCENTAGE = ("flops", "allocated_bytes", "peak_bytes", "retained_bytes", "compiled_kernels")
+# Every step has these. Others go with the compiler or the process group, and then nothing is lost.
+_ALWAYS_THERE = ("flops", "allocated_bytes", "peak_bytes", "retained_bytes")
+_ACCEPT_OR_IGNORE = "If that is intended, update the baseline, or give {} the tolerance None"
 
 
 def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
@@ -20,7 +24,7 @@ def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
     checks = []
     old, new = _counted_alike(old, new)
     for name, before, now in _comparable(old, new):
-        tolerance = rules.tolerances.get(name, METRICS[name].tolerance)
+        tolerance = _tolerance(name, rules)
         doubt = _rounding_bytes(name, old, new) + _newly_compiled(name, old, new)
         if _too_much(
             name, whole_range(name, old).high, whole_range(name, new).low - doubt, tolerance
@@ -30,7 +34,60 @@ def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
             name, max(means.old, 0), means.new - means.doubt - doubt, tolerance
         ):
             checks.append(Check("regressed", name, _describe_means(name, means)))
+    if _lost_uncounted(old, new) and _same_operators_grew(old, new, rules):
+        checks.append(
+            Check(
+                "regressed", "flops", _describe("flops", old.counts["flops"], new.counts["flops"])
+            )
+        )
     return sorted(checks, key=lambda one: METRICS[one.metric or ""].rank)
+
+
+def find_uncompared(old: Work, new: Work, rules: Rules, *, time_compared: bool) -> list[Check]:
+    """A check for gated counts that cannot be held to the old ones."""
+    gated = [name for name in _ALWAYS_THERE if _tolerance(name, rules) is not None]
+    if lost := [name for name in gated if name in old.counts and name not in new.counts]:
+        words = ", ".join(METRICS[name].words for name in lost)
+        reason = f"not counted this time: {words}. {_ACCEPT_OR_IGNORE.format(', '.join(lost))}"
+        return [Check("not_compared", lost[0], reason)]
+    if time_compared or "flops" not in gated or "flops" not in old.counts:
+        return []
+    # Without time, nothing else would show work that has moved to or from an uncounted operator.
+    before, now = (one.counts["flops"] for one in _counted_alike(old, new))
+    gone, added = _lost_uncounted(old, new), _lost_uncounted(new, old)
+    if gone and _grew("flops", before, now, _tolerance("flops", rules)):
+        doubt = f"which may or may not be the work of the uncounted {gone}, now gone"
+    elif added and _grew("flops", now, before, _tolerance("flops", rules)):
+        doubt = f"but the newly called {added} has no formula, and may do more"
+    else:
+        return []
+    reason = f"{_describe('flops', before, now)}, {doubt}. {_ACCEPT_OR_IGNORE.format('flops')}"
+    return [Check("not_compared", "flops", reason)]
+
+
+def _tolerance(name: str, rules: Rules) -> float | None:
+    return rules.tolerances.get(name, METRICS[name].tolerance)
+
+
+def _lost_uncounted(old: Work, new: Work) -> str:
+    return ", ".join(sorted(set(old.uncounted) - set(new.uncounted)))
+
+
+def _same_operators_grew(old: Work, new: Work, rules: Rules) -> bool:
+    """Those that are called no more often than before have not taken over another's work."""
+    if "flops" not in old.counts or "flops" not in new.counts:
+        return False
+
+    def by_name(work: Work, field: str) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for row in work.ops:
+            totals[row.name] += getattr(row, field)
+        return totals
+
+    more_often = by_name(new, "calls") - by_name(old, "calls")
+    kept_flops = sum(n for name, n in by_name(new, "flops").items() if name not in more_often)
+    now = min(kept_flops, new.counts["flops"].low)
+    return _too_much("flops", whole_range("flops", old).high, now, _tolerance("flops", rules))
 
 
 def has_shrunk(old: Work, new: Work) -> bool:
@@ -98,12 +155,14 @@ def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:
     ):
         changes.append("FLOPs unchanged")
     notes = ["; ".join(changes)] if changes else []
-    if gone := ", ".join(sorted(set(old.uncounted) - set(new.uncounted))):
-        notes.append(f"FLOPs not compared: the uncounted {gone} may have become counted work")
-    elif added := ", ".join(sorted(set(new.uncounted) - set(old.uncounted))):
+    if gone := _lost_uncounted(old, new):
+        notes.append(f"FLOPs may now include the work of the uncounted {gone}, which is gone")
+    elif added := _lost_uncounted(new, old):
         notes.append(f"FLOPs leave out the newly called {added}")
     if lost := [
-        METRICS[name].words for name in COUNTS if name in old.counts and name not in new.counts
+        METRICS[name].words
+        for name in COUNTS
+        if name in old.counts and name not in (*new.counts, *_ALWAYS_THERE)
     ]:
         notes.append(f"not counted this time, so not compared: {', '.join(lost)}")
     return notes
@@ -172,7 +231,7 @@ def _comparable(old: Work, new: Work) -> list[tuple[str, Count, Count]]:
 def _describe(name: str, before: Count, now: Count) -> str:
     text = f"{METRICS[name].words} {show_count(name, before)} -> {show_count(name, now)}"
     exact = before.low == before.high and now.low == now.high
-    if METRICS[name].traded_for_time and exact and before.median and now.median:
+    if name in _WITH_PERCENTAGE and exact and before.median and now.median:
         text += f" ({format_change(now.median / before.median - 1)})"
     return text
 

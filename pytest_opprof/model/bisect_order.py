@@ -16,3 +16,4 @@ class Order(Struct):
     work_tree: str
     commits: dict[str, str]  # by the folder into which each is unpacked
     tests: list[str]  # the only ones to run; all, if it is empty
+    shared: list[str] = []  # the work tree's opprof_shared_paths

@@ -16,7 +16,7 @@ class Metric:
     budget: str | None = None  # the marker's argument
     tolerance: float | None = None  # it fails when it grows by more than this fraction...
     least_growth: int = 0  # ...and by more than this amount
-    traded_for_time: bool = False  # growth is a fair price for a faster step
+    traded_for_time: bool = False  # growth is a fair price for a faster step, by default
     row_field: str | None = None  # the field of an operator's row that adds up to it
 
     @property
@@ -34,9 +34,9 @@ _TABLE = (
     Metric("flops", "FLOPs", 3, "budget_flops", 0.02, 0, True, "flops"),
     Metric("allocated_bytes", "allocated", 6, None, 0.10, _NOISE_BYTES, True, "allocated_bytes"),
     Metric(
-        "peak_bytes", "peak memory", 7, "budget_peak_bytes", 0.10, _NOISE_BYTES, True, "peak_bytes"
+        "peak_bytes", "peak memory", 7, "budget_peak_bytes", 0.10, _NOISE_BYTES, False, "peak_bytes"
     ),
-    Metric("retained_bytes", "retained per step", 5, None, 0.0, _NOISE_BYTES, True, "kept_bytes"),
+    Metric("retained_bytes", "retained per step", 5, None, 0.0, _NOISE_BYTES, False, "kept_bytes"),
     Metric("host_retained_bytes", "Python heap retained per step", 5, None, 0.10, _NOISE_BYTES),
     Metric("kernel_count", "kernels", 8, "budget_kernels", None, row_field="calls"),
     Metric("python_calls", "Python calls", 8, row_field="python_calls"),

@@ -30,6 +30,10 @@ class Conditions(Struct, frozen=True):
         return ", ".join(parts)
 
 
+#: Tells the records in one test's file apart.
+Slot = tuple[str | None, Conditions]
+
+
 class Environment(Struct, frozen=True, omit_defaults=True):
     os: str
     architecture: str
@@ -73,6 +77,12 @@ class Record(Struct):
     work: Work  # of rank 0, and of every rank that `other_ranks` does not list
     samples: list[Timing] = []  # one per process
     other_ranks: list[RankWork] = []
+    code: str | None = None  # a digest of the project's files when it was recorded
+    sources: dict[str, str] = {}  # a hash of the test's file, and of each one whose functions ran
+
+    @property
+    def slot(self) -> Slot:
+        return self.name, self.conditions
 
     def work_of(self, rank: int) -> Work:
         return next((one.work for one in self.other_ranks if rank in one.ranks), self.work)

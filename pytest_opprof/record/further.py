@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pytest_opprof.record.collectives import process_group_backend
 from pytest_opprof.record.later_steps import LaterSteps
-from pytest_opprof.record.plan import OTHER_THREADS, Unmeasurable
-from pytest_opprof.record.stepper import OutOfSteps, Steps
+from pytest_opprof.record.plan import OTHER_THREADS
+from pytest_opprof.record.stepper import Steps
 from pytest_opprof.record.threads import count_other_threads
 
 __tracebackhide__ = True
@@ -25,13 +25,6 @@ def look_further(later: LaterSteps, *, timed: bool, in_job: bool) -> Steps[None]
         if not recording.threads_known:
             yield from count_other_threads(recording, stepper, profiles, torch_has_threads=threaded)
         yield from later.watch()
-    except (OutOfSteps, Unmeasurable):
-        raise
-    except Exception as error:
-        if timed:
-            raise
-        # A step that is only counted need not bear as many repeats as one that is timed.
-        recording.notes.append(f"step {stepper.done + 1} raised {type(error).__name__}")
     finally:
         for note in uncounted.notes_on_processes(other_ranks=has_peers and not in_job):
             recording.unseen = "other processes"

@@ -20,6 +20,14 @@ class Unmeasurable(Exception):
     """There is no honest figure. The message says why and what to do."""
 
 
+class DeviceAbsent(Unmeasurable):
+    """The test names a device that this machine does not have."""
+
+
+class TooLargeToProfile(Unmeasurable):
+    """On the CPU such a step can still be timed."""
+
+
 @dataclass(frozen=True)
 class Plan:
     wait: int = 0
@@ -101,7 +109,9 @@ class Recording:
     graph_lines: list[GraphLines] = field(default_factory=list)
     sites: Marked | None = None
     python: PythonProfile | None = None
+    files: set[str] = field(default_factory=set)  # whose code ran in a step
     holders: list[str] = field(default_factory=list)
     lines: list[PythonTime] = field(default_factory=list)
     unmeasured_reason: str | None = None
+    device_absent: bool = False
     notes: list[str] = field(default_factory=list)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import multiprocessing
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from statistics import median
@@ -17,15 +18,16 @@ from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.explain.code import UserCode
 from pytest_opprof.record.first_steps import FirstSteps
 from pytest_opprof.record.further import look_further
+from pytest_opprof.record.garbage import GarbageLimit
 from pytest_opprof.record.later_steps import LaterSteps
-from pytest_opprof.record.plan import Plan, Recording, Unmeasurable
+from pytest_opprof.record.plan import DeviceAbsent, Plan, Recording, TooLargeToProfile, Unmeasurable
 from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.profiler.host import prime_profiler
 from pytest_opprof.record.profiler.ranges import emit_ranges
 from pytest_opprof.record.profiler.size import fit_to_size
 from pytest_opprof.record.profiling import Profiles
 from pytest_opprof.record.ranks.lockstep import ONE_PROCESS, Ranks
-from pytest_opprof.record.steady import manual_gc, steady_allocator, torch_threads
+from pytest_opprof.record.steady import manual_gc, settle_allocator, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 from pytest_opprof.record.threads import OtherThreads
 from pytest_opprof.record.timed_passes import TimedPasses
@@ -81,6 +83,8 @@ class Recorder:
         self._host = host
         self._profile = profile
         self._thorough = thorough
+        self._finds_packages = profile and thorough
+        self._workers = 0
         self._pace = pace
         self._ranks = ranks
         self._wait_for_turn = wait_for_turn
@@ -105,12 +109,13 @@ class Recorder:
         """May be closed at any step; `recording` then holds what was finished."""
         recording = self.recording
         if steps := self.plan.max_steps:
-            reserved = explain.fewest_steps(self.plan) if self._explains else 0
+            reserved = explain.fewest_steps(self.plan) if self._explains else self._finds_packages
             spare = steps - self.plan.scheduled_steps - _FEWEST_TIMED_BEFORE_EXPLAINING
             for stepper in self._steppers:
                 stepper.limit = steps - reserved if spare >= reserved else steps
         try:
-            with torch_threads(self.plan.threads), steady_allocator():
+            settle_allocator()
+            with torch_threads(self.plan.threads):
                 recording.threads = torch.get_num_threads()
                 yield from self._record()
                 yield from self._ranks.agree()
@@ -118,6 +123,7 @@ class Recorder:
             pass
         except Unmeasurable as error:
             recording.unmeasured_reason = str(error)
+            recording.device_absent = isinstance(error, DeviceAbsent)
             self._ranks.give_up(str(error))
             # The test still gets its result.
             for stepper in self._steppers:
@@ -129,12 +135,14 @@ class Recorder:
         finally:
             recording.steps = self._stepper.done
             recording.unmeasured_reason = recording.unmeasured_reason or self._conclude()
+        self._stepper.limit = self.plan.max_steps or math.inf
         if self._explains and not recording.unmeasured_reason:
             self._host.say("finding lines and modules")
-            self._stepper.limit = self.plan.max_steps or math.inf
             yield from explain.explain(
                 self.plan, self._stepper, recording, self._host.guard, self._host.code
             )
+        elif self._finds_packages and not recording.unmeasured_reason:
+            yield from explain.find_files(self.plan, self._stepper, recording, self._host.code)
         yield from self._ranks.finish()
 
     def region(self, name: str) -> AbstractContextManager[object]:
@@ -167,12 +175,9 @@ class Recorder:
         with threads.noting_new_ones():
             yield from self._first_steps.run(self._steppers, reserved)
         yield from self._ranks.agree()  # so that all ranks count the same steps
-        self.plan, notes = fit_to_size(
-            self.plan, self._first_steps.operators, self.recording.first_call
-        )
-        self.recording.notes += notes
         if self.plan.device is None:  # the first step may have been the first to use it
             self._use(find_device(None))
+        self._fit_to_size()
         if self.plan.ranges:
             yield from emit_ranges(self.plan, self._stepper, self._device, self._host.guard)
         with closing(Clock()) as clock:
@@ -184,10 +189,27 @@ class Recorder:
                     yield from self._look_further(threads, clock)
                 self._collect()
             if self._pace:
-                with manual_gc() as self._collect:  # anew, so that collections skip the traces too
-                    yield from self._timed_pass(self._pace, clock)
-                    if self._device.has_kernels and self.plan.max_steps is None:
+                if not self._ranks.several:  # ranks take no turns, and must all decide alike
+                    self._workers = (
+                        len(multiprocessing.active_children()) or threads.may_have_worked
+                    )
+                self._collect = GarbageLimit(self._device.held_bytes).collect_if_exceeded
+                yield from self._timed_pass(self._pace, clock)
+                if self._device.has_kernels and self.plan.max_steps is None:
+                    with manual_gc() as self._collect:
                         yield from self._warm_profile()
+
+    def _fit_to_size(self) -> None:
+        recording = self.recording
+        try:
+            self.plan, notes = fit_to_size(
+                self.plan, self._first_steps.operators, recording.first_call
+            )
+        except TooLargeToProfile as error:
+            if not self._pace or self._device.has_kernels or self._ranks.several:
+                raise
+            self._profile, notes = False, [f"only time was measured: {error}"]
+        recording.notes += notes
 
     def _use(self, device: Device) -> None:
         self._profiles.device = device
@@ -244,7 +266,9 @@ class Recorder:
 
     def _timed_pass(self, pace: Pace, clock: Clock) -> Steps[None]:
         self._host.say("timing")
-        yield from self._timed.run(pace, clock, self._device, cold_cache=self.plan.cold_cache)
+        yield from self._timed.run(
+            pace, clock, self._device, cold_cache=self.plan.cold_cache, workers=self._workers
+        )
         self._recompiles.check(self._stepper.done)
 
     def _between_steps(self) -> None:

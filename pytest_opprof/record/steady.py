@@ -1,4 +1,4 @@
-"""Process settings that make steps repeatable, each put back afterwards."""
+"""Process settings that make steps repeatable, without taking any of their costs away."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import functools
 import gc
 import os
 import platform
+import random
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MIB = 1 << 20
 _FROZEN_BY_PYTHON_ITSELF = 2000
 
@@ -32,7 +34,7 @@ def torch_threads(count: int | None) -> Iterator[None]:
 
 @contextmanager
 def manual_gc() -> Iterator[Callable[[], object]]:
-    """Keeps collections out of steps. Call what it yields between them, or cycles pile up."""
+    """For steps that are only counted. Call what it yields between them, or cycles pile up."""
     if not gc.isenabled():
         yield lambda: None
         return
@@ -49,24 +51,13 @@ def manual_gc() -> Iterator[Callable[[], object]]:
         gc.enable()
 
 
-@contextmanager
-def steady_allocator() -> Iterator[None]:
-    """Stops glibc from handing freed tensors back to the kernel.
+def settle_allocator() -> None:
+    """Puts glibc's thresholds where a long run's own adapting ends, which it cannot undo either.
 
-    Left alone it does so in some processes and not in others, and the page faults that follow
-    change a step's time severalfold.
+    Below that, processes differ in which freed tensors go back to the kernel, and the page faults
+    that follow change a step's time severalfold. Above it, every process pays for them.
     """
-    mallopt = _mallopt()
-    if mallopt is None:
-        yield
-        return
-    mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    try:
-        yield
-    finally:
-        # glibc cannot resume adapting its thresholds, so they go where adapting would end.
-        mallopt(_M_MMAP_MAX, 65536)
+    if mallopt := _mallopt():
         mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
         mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)
 
@@ -80,15 +71,15 @@ def _mallopt() -> Callable[[int, int], int] | None:
     return getattr(ctypes.CDLL(None), "mallopt", None)
 
 
-@contextmanager
-def pinned_to(core: int | None) -> Iterator[None]:
-    """Keeps this thread on one core, where the system allows it."""
-    if core is None or not hasattr(os, "sched_setaffinity"):
-        yield
-        return
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {core} & before or before)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
+def move_to_core(core: int | None) -> None:
+    """It is not pinned there, since the threads and processes of a step would inherit that."""
+    if core is not None and hasattr(os, "sched_setaffinity"):
+        allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {core} & allowed or allowed)
+        os.sched_setaffinity(0, allowed)
+
+
+def seed_random_numbers(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)

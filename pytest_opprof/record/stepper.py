@@ -7,16 +7,19 @@ user's `for`; a call's step yields nothing.
 from __future__ import annotations
 
 import inspect
+import io
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import suppress
+from types import GeneratorType
 from typing import Any, TypeVar
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
 Steps = Generator[Any, None, T]
+_MOST_PARTS = 100  # of a result; a longer list is data, and its parts are alike
 
 
 class OutOfSteps(Exception):
@@ -24,7 +27,7 @@ class OutOfSteps(Exception):
 
 
 class LazyResult(TypeError):
-    """The step only built a coroutine or generator, which takes no time and does no work."""
+    """The step only built a coroutine or an iterator, which takes no time and does no work."""
 
 
 class Stepper:
@@ -81,7 +84,7 @@ class CallStepper(Stepper):
         call = self._call
         repeats = count
         if self.done == 0:
-            self.first_result = _refuse_lazy(call())
+            self.first_result = _refuse_lazy_result(call())
             repeats -= 1
         for _ in itertools.repeat(None, repeats):
             call()
@@ -125,6 +128,20 @@ class LoopStepper(Stepper):
         self.done += 1
 
 
+def _refuse_lazy_result(result: T) -> T:
+    """A setup may well return an iterator. A step that does has put its work off."""
+    _refuse_lazy(result)
+    # One that knows its length walks over what exists already.
+    is_eager = isinstance(result, io.IOBase | Sized) or hasattr(type(result), "__length_hint__")
+    if isinstance(result, Iterator) and not is_eager:
+        raise _lazy(f"a lazy {type(result).__name__} object", "list(step())")
+    parts: Any = result if type(result) in (dict, list, tuple) else ()
+    for part in itertools.islice(parts.values() if type(parts) is dict else parts, _MOST_PARTS):
+        if isinstance(part, GeneratorType | map | filter):
+            raise _lazy(f"a lazy {type(part).__name__} object in its result", "list(step()[...])")
+    return result
+
+
 def _refuse_lazy(result: T) -> T:
     if inspect.iscoroutine(result):
         result.close()
@@ -135,7 +152,11 @@ def _refuse_lazy(result: T) -> T:
         kind, body = "a generator", "list(step())"
     else:
         return result
-    raise LazyResult(
-        f"the function returned {kind}, so none of its work would be measured. "
+    raise _lazy(kind, body)
+
+
+def _lazy(kind: str, body: str) -> LazyResult:
+    return LazyResult(
+        f"the function returned {kind}, so its work would not be measured. "
         f"Write `for _ in opprof.steps(): {body}`"
     )

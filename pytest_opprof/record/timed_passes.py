@@ -11,6 +11,7 @@ from pytest_opprof.record.profiler.scheduled import OTHER_PROFILER
 from pytest_opprof.record.ranks.lockstep import Ranks
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.timing.clock import Clock
+from pytest_opprof.record.timing.collector import CollectorWatch
 from pytest_opprof.record.timing.pacing import MIN_ROUNDS, Pace, Pacer, drift
 from pytest_opprof.record.timing.timer import Timer, to_timing
 from pytest_opprof.record.timing.tracers import TIMING_BEGINS
@@ -43,24 +44,29 @@ class TimedPasses:
     def complete(self) -> list[Pacer]:
         return [one for one in self._pacers if len(one.kept()[0]) >= MIN_ROUNDS]
 
-    def run(self, pace: Pace, clock: Clock, device: Device, *, cold_cache: bool) -> Steps[None]:
+    def run(
+        self, pace: Pace, clock: Clock, device: Device, *, cold_cache: bool, workers: int
+    ) -> Steps[None]:
         uneven = yield from self._ranks.agree(self._recording.may_be_uneven)
         starts = self._guard.starts
         yield TIMING_BEGINS
+        collector = CollectorWatch()
         timers = [
             Timer(
                 one,
                 device,
                 clock,
+                collector,
                 cold_cache=cold_cache,
                 between_rounds=self._between_rounds,
                 ranks=self._ranks,
             )
             for one in self._steppers
         ]
-        self._pacers.append(pacer := Pacer(timers))
+        self._pacers.append(pacer := Pacer(timers, workers))
         pacer.may_be_uneven = uneven
-        yield from pace(pacer)
+        with collector:
+            yield from pace(pacer)
         if self._guard.running or self._guard.starts != starts:
             raise Unmeasurable(OTHER_PROFILER)
 
@@ -71,6 +77,11 @@ class TimedPasses:
         recording.timing = to_timing(kept[0])
         recording.timing.first_call_us = recording.first_call_us
         recording.reference = to_timing(kept[1]) if kept[1:] else None
+        if share := pacer.timers[0].collector_share:
+            recording.notes.append(
+                f"{share:.0%} of the time goes on Python's full garbage collections, which are "
+                "spread evenly over the steps"
+            )
         if change := drift(kept[0]):
             recording.notes.append(
                 f"step time drifted by {change:+.0%} while it was timed; if steps change "

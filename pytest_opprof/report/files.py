@@ -9,13 +9,18 @@ from pathlib import Path
 
 
 def is_stream(path: Path) -> bool:
-    """Such as /dev/stdout, which a rename would replace, and which can be written only once."""
-    return path.parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file())
+    """Such as /dev/stdout or a GitHub job's summary: others write to it too, so we append once."""
+    summary = os.environ.get("GITHUB_STEP_SUMMARY")
+    return (
+        path.parent in (Path("/dev"), Path("/dev/fd"))
+        or (path.exists() and not path.is_file())
+        or bool(summary and os.path.realpath(summary) == os.path.realpath(path))
+    )
 
 
 def write_whole(path: Path, parts: Iterable[bytes]) -> None:
     if is_stream(path):
-        with path.open("wb") as file:
+        with path.open("ab") as file:
             file.writelines(parts)
         return
     path = Path(os.path.realpath(path))

@@ -12,6 +12,7 @@ from pytest_opprof.runner.ranks.launch import find_launch, refuse_further_proces
 from pytest_opprof.runner.ranks.worker import RankWorkerPlugin
 from pytest_opprof.runner.reference.against import check_other_side
 from pytest_opprof.runner.reference.baseline_code import CodeFinder
+from pytest_opprof.runner.startup import leave_results_alone
 from pytest_opprof.runner.worker.plugin import WorkerPlugin
 from pytest_opprof.store.folder import WORK_ONLY_FOLDER, Store
 from pytest_opprof.store.machine import describe_environment, machine_key
@@ -24,12 +25,14 @@ def register_plugins(config: pytest.Config, settings: Settings) -> None:
     collection = CollectedTests()
     register(collection, "opprof-collection")
     if (workerinput := getattr(config, "workerinput", None)) is not None:
+        leave_results_alone(config)
         if settings.enabled:
             register(WorkerPlugin(config, settings, BaselineClient(workerinput)), "opprof-worker")
         return
 
     store = Store(settings.baselines, show_path(config, settings.baselines))
     if launch and launch.rank:  # rank 0 writes every file
+        leave_results_alone(config)
         if settings.enabled:
             server = BaselineServer(store, CodeFinder(config, settings))
             register(RankWorkerPlugin(config, settings, server, launch), "opprof-worker")

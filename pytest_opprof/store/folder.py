@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,6 +16,7 @@ from pytest_opprof.store.format import CorruptBaseline, NewerBaseline, decode, e
 from pytest_opprof.store.names import baseline_path
 
 WORK_ONLY_FOLDER = "work-only"
+_DIGEST = re.compile(rb'"code": *"([0-9a-f]+)"')
 # An update accepts whatever the code does now, so no advice to run one comes without this.
 RECORD_AGAIN = "run --opprof-update on code whose speed you accept, such as the main branch"
 
@@ -37,13 +39,13 @@ class Store:
         found = {machine: self._read(machine, test) for machine in self._machines()}
         return {machine: stored for machine, stored in found.items() if stored is not None}
 
-    def save(self, machine: str, test: str, records: list[Record], code: str | None) -> None:
+    def save(self, machine: str, test: str, records: list[Record]) -> None:
         path = self.path(machine, test)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
         try:
             with draft.open("wb") as file:
-                file.write(encode(test, records, code))
+                file.write(encode(test, records))
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
@@ -92,3 +94,9 @@ class Store:
             return Stored(error=f"{name} {error}; upgrade pytest-opprof", replaceable=False)
         except OSError as error:
             return Stored(error=f"{name} cannot be read: {error.strerror}", replaceable=False)
+
+
+def recorded_codes(root: Path) -> set[str]:
+    """The digests in a folder of baselines, even in files that cannot be read as a whole."""
+    files = (path for path in root.rglob("*.json") if path.is_file())
+    return {code.decode() for path in files for code in _DIGEST.findall(path.read_bytes())}

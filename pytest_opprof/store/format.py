@@ -1,8 +1,9 @@
 """The baseline file: JSON that is laid out for the person who reviews its diff.
 
-Format 2 puts a summary first, and gives each operator a line that changes only when its work
+It puts a summary first, and gives each operator a line that changes only when its work
 does. What changes with every recording or edit, a row's time and its line number, is kept apart
-in one list for each table. Format 1 had both in the rows, and reads as it is.
+in one list for each table. Format 1 had both in the rows, and reads as it is. Format 2 had one
+digest of the code for the whole file, and format 3 has one for each measurement.
 """
 
 from __future__ import annotations
@@ -18,14 +19,14 @@ from pytest_opprof.model.record import Record
 from pytest_opprof.model.timing import median_us
 from pytest_opprof.model.work import TABLES, Row, Work
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Baseline(Struct):
     format: int
     test: str
     measurements: list[Record]
-    code: str | None = None  # a digest of the project's files when it was recorded
+    code: str | None = None  # of format 2; `decode` hands it to each record
 
 
 class _Header(Struct):
@@ -68,15 +69,16 @@ def decode(data: bytes) -> Baseline:
     for record, columns in zip(baseline.measurements, apart, strict=True):
         if not all(sample.wall_us for sample in record.samples):
             raise CorruptBaseline("is damaged (a sample is empty)")
+        record.code = record.code or baseline.code
         _put_back(record.work, columns)
         for other, its_columns in zip(record.other_ranks, columns.other_ranks, strict=True):
             _put_back(other.work, its_columns)
     return baseline
 
 
-def encode(test: str, records: list[Record], code: str | None = None) -> bytes:
+def encode(test: str, records: list[Record]) -> bytes:
     document = {"format": FORMAT, "test": test, "measurements": list(map(_take_apart, records))}
-    return (_layout(document | {"code": code}, "") + "\n").encode()
+    return (_layout(document, "") + "\n").encode()
 
 
 def _work_apart(work: Work) -> dict[str, Any]:
@@ -114,6 +116,8 @@ def _take_apart(record: Record) -> dict[str, Any]:
         **_work_apart(record.work),
         **({"other_ranks": others} if others else {}),
         "samples": msgspec.to_builtins(record.samples),
+        "code": record.code,
+        "sources": record.sources,
     }
 
 

@@ -38,7 +38,7 @@ def find_baselines(
         if is_comparable(record, current)
     ]
     own = [match for match in matches if match.folder == machine]
-    exact = [match for match in own if _same_slot(match.record, current)]
+    exact = [match for match in own if match.record.slot == current.slot]
     return exact or own[:1] or [match for match in matches if match.same_machine] or matches
 
 
@@ -66,10 +66,6 @@ def is_comparable(record: Record, current: Record) -> bool:
     return record.name == current.name and replace(theirs, work_only=ours.work_only) == ours
 
 
-def _same_slot(one: Record, other: Record) -> bool:
-    return (one.name, one.conditions) == (other.name, other.conditions)
-
-
 def _mode(record: Record) -> tuple[str, bool, int]:
     return record.conditions.device, record.conditions.work_only, record.conditions.ranks
 
@@ -86,7 +82,7 @@ def merge(
     kept = [
         record
         for record in old
-        if not any(_same_slot(record, new) for new in fresh)
+        if not any(record.slot == new.slot for new in fresh)
         and (record.name in names or _mode(record) not in modes)
     ]
     return sorted([*kept, *fresh], key=lambda record: (record.name or "", str(record.conditions)))

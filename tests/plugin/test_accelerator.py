@@ -84,8 +84,19 @@ def test_lost_kernels_are_never_a_speed_up(gpu):
     gpu.write(STEP)
     gpu.update()
     result = gpu.check(LOST=1).only
-    assert (result["verdict"], result["time_us"]) == ("unmeasured", None)
+    assert (result["verdict"], result["time_us"]) == ("not_compared", None)
     assert "lost the kernels" in result["reason"]
+
+
+@pytest.mark.parametrize("mode", ["--opprof", "--opprof-against=HEAD"])
+def test_a_step_that_has_fallen_back_to_the_cpu_is_not_a_new_test(gpu, mode):
+    gpu.write(STEP)
+    gpu.update()
+    gpu.commit()
+    gpu.write("def test_step(opprof): opprof(spend, 100)")
+    run = gpu.run(mode)
+    assert (run.ret, run.only["verdict"]) == (1, "not_compared")
+    assert "used to run on cuda" in run.only["reason"]
 
 
 def test_a_step_that_leaves_the_gpu_alone_is_a_cpu_step(gpu):

@@ -168,6 +168,7 @@ def test_work_only_baselines_hold_on_any_machine(project):
     edit_environment(project.baseline_file(), cpu_model="Other")
     same = project.run("--opprof-work-only", "--opprof-strict")
     assert (same.ret, same.only["verdict"], same.only["time_us"]) == (0, "unchanged", None)
+    project.write("", "another_change.py")
     run = project.run("--opprof-work-only", SIZE=2)
     assert run.only["verdict"] == "regressed"
     assert (
@@ -231,6 +232,7 @@ def test_work_is_compared_on_another_machine_without_its_times(project):
     same = project.check("--opprof-strict")
     assert (same.ret, same.only["verdict"], same.only["compared_with"]) == (0, "unchanged", "work")
     assert "time compared with nothing" in same.text
+    project.write("", "another_change.py")
     result = project.check(SIZE=1e6).only
     assert (result["verdict"], result["culprits"][0]["delta_us"]) == ("regressed", None)
     assert project.check("--opprof-machine=mine", SIZE=1e6).only["verdict"] == "new"

@@ -1,6 +1,7 @@
 """Ten realistic regressions are caught and named, and two good changes pass."""
 
 import re
+import textwrap
 
 import pytest
 
@@ -180,7 +181,11 @@ def test_the_first_lines_name_the_cause(project, source, plant, words):
 def test_good_changes_pass(project, source, before, after, verdict):
     project.write(source)
     project.update(PLANT=before)
-    run = project.check(PLANT=after, runs=None)
+    # A cache needs memory, which no gain in time excuses.
+    project.write(
+        "pytestmark = pytest.mark.perf(tolerance={'peak_bytes': None})\n" + textwrap.dedent(source)
+    )
+    run = project.check("--opprof-stored-only", PLANT=after, runs=None)
     assert (run.ret, run.only["verdict"]) == (0, verdict)
 
 

@@ -175,7 +175,7 @@ def test_measuring_nothing_is_unmeasured_and_fails_with_a_budget(project):
     """)
     run = project.check()
     run.outcome.assert_outcomes(passed=2, failed=1)
-    assert run.verdicts == {"test_idle": "unmeasured", "test_budget": "unmeasured"}
+    assert run.verdicts == {"test_idle": "unmeasured", "test_budget": "not_compared"}
 
 
 def test_verdicts_are_raised_after_the_body(project):

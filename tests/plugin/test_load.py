@@ -63,7 +63,7 @@ def test_a_bad_file_fails_its_test_and_is_not_read_without_the_flag(project):
     project.write(LOAD)
     project.run().outcome.assert_outcomes(passed=1)
     run = project.update()
-    assert (run.ret, run.only["verdict"], project.baselines()) == (1, "unmeasured", {})
+    assert (run.ret, run.only["verdict"], project.baselines()) == (1, "not_compared", {})
     assert "trace.json: No such file" in run.text
 
 

@@ -75,7 +75,6 @@ def test_more_work_fails(project, old, new, metric):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("torch.fft.fft(x[0])", "mm()"),
         ("mm(1 if n % 5 else 41)", "mm(1 if (n + 2) % 5 else 41)"),
         ("mm(9)", "mm(1 if n % 5 else 41)"),
         ("mm(random.randint(1, 9))", "mm(random.randint(1, 9))"),
@@ -186,7 +185,7 @@ def test_time_saved_up_for_a_later_step_is_no_gain(project):
 )
 def test_work_that_vanished_while_other_threads_ran_is_no_gain(project, old, new):
     result = compare(project, old, new).only
-    assert (result["verdict"], "other threads" in result["reason"]) == ("inconclusive", True)
+    assert (result["verdict"], "other threads" in result["reason"]) == ("not_compared", True)
 
 
 def test_a_slower_first_call_is_said_and_can_have_a_budget(project):

@@ -110,15 +110,27 @@ def test_work_that_grows_fails_at_equal_time(project, change, metric, op):
     assert op is None or op in [culprit["op"] for culprit in run.only["culprits"]]
 
 
-def test_memory_may_be_traded_for_a_confirmed_gain(project):
-    project.write(WORK.format(change="y.clone()"))
+def test_a_confirmed_gain_excuses_more_flops_unless_they_have_a_tolerance(project):
+    source = WORK.format(change="y[:8] @ y")
+    project.write(source)
     project.update()
-    assert (
-        project.check(CHANGED=1, SLOW=0.5).only["verdict"] == "regressed"
-    )  # one process is no proof
+    unconfirmed = project.check(CHANGED=1, SLOW=0.5)
+    assert unconfirmed.only["verdict"] == "regressed"
     run = project.check(CHANGED=1, SLOW=0.5, runs=None)
     assert (run.ret, run.only["verdict"]) == (0, "improved")
-    assert "allocated 262 kB -> 524 kB" in run.text
+    assert "FLOPs 33.6 MFLOP -> 34.6 MFLOP" in run.text
+    project.write(source.replace("opprof(step)", "opprof.measure(step, tolerance={'flops': 0.02})"))
+    assert project.check(CHANGED=1, SLOW=0.5, runs=None).only["metric"] == "flops"
+
+
+@pytest.mark.parametrize(
+    ("change", "metric"), [("y.clone()", "peak_bytes"), ("kept.append(y)", "retained_bytes")]
+)
+def test_no_gain_excuses_a_higher_peak_or_a_leak(project, change, metric):
+    project.write(WORK.format(change=change))
+    project.update()
+    run = project.check(CHANGED=1, SLOW=0.5, runs=None)
+    assert (run.ret, run.only["verdict"], run.only["metric"]) == (1, "regressed", metric)
 
 
 def test_graph_breaks_count_whichever_test_compiled_first(project):

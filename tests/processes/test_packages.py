@@ -86,7 +86,7 @@ def test_a_baselines_version_that_cannot_be_had_fails_the_test(project, install)
     project.update()
     install("2.0")
     run = project.run("--opprof-restore-packages", runs=2, PIP_FIND_LINKS=project.path)
-    assert (run.ret, run.only["verdict"]) == (1, "unmeasured")
+    assert (run.ret, run.only["verdict"]) == (1, "not_compared")
     assert "the baseline's blurring==1.0 could not be installed" in run.only["reason"]
 
 

@@ -109,19 +109,19 @@ def test_an_installed_project_does_not_leak_into_the_other_side(
         assert run.only["culprits"][0]["source"] == "lib/library/__init__.py:6"
 
 
-def test_a_test_that_fails_on_the_other_side_is_unmeasured_and_its_budget_decides(repository):
+def test_a_test_that_fails_on_the_other_side_is_not_compared(repository):
     write_library(repository, 1000, extra="1 / 0")
     repository.commit("break it")
     write_library(repository, 1000, budget_us=2000)
     run = repository.run("--opprof-against=HEAD")
-    assert (run.ret, run.only["verdict"]) == (0, "unmeasured")
+    assert (run.ret, run.only["verdict"]) == (1, "not_compared")
     assert "on the other side the test failed (ZeroDivisionError" in run.only["reason"]
 
 
 @pytest.mark.parametrize(
     ("trouble", "time_us", "verdict", "reason"),
     [
-        ("os._exit(3)", 1000, "unmeasured", "exited with status 3 on this side, and not with"),
+        ("os._exit(3)", 1000, "not_compared", "exited with status 3 on this side, and not with"),
         ("1 / 0", 18_000, "regressed", "unconfirmed: in a replica the test failed"),
     ],
 )
@@ -172,7 +172,7 @@ def test_an_ignored_build_product_serves_the_other_side_too(repository, tmp_path
     against = tmp_path / "other" if case == "folder" else "HEAD"
     result = repository.run(f"--opprof-against={against}").only
     if case == "native source changed":
-        assert result["verdict"] == "unmeasured"
+        assert result["verdict"] == "not_compared"
         assert "library._fast (src/library/_fast.py)" in result["reason"]
     else:
         assert (result["verdict"], result["change"]) == ("regressed", pytest.approx(2, abs=0.02))

@@ -59,7 +59,7 @@ def test_a_replica_in_trouble_leaves_no_verdict_and_no_orphan(project, trouble, 
     project.update()
     timeout = ["--opprof-replica-timeout=3"] if "sleep" in trouble else []
     run = project.check(*timeout, runs=2, SLOW=2)
-    assert (run.ret, run.only["verdict"]) == (0, "inconclusive")
+    assert (run.ret, run.only["verdict"]) == (1, "not_compared")
     assert reason in run.only["reason"]
     assert eventually(lambda: not any(map(is_running, replica_pids(project))))
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 from project import STEP
@@ -61,8 +62,8 @@ def test_a_fresh_clone_of_a_squashed_branch_from_another_cpu(project, tmp_path, 
 
     monkeypatch.chdir(tmp_path / "shallow")
     run = project.check("--opprof-markdown=out.md", runs=None, subprocess=True, PYTHONPATH="")
-    assert (run.ret, run.only["verdict"], run.only["compared_with"]) == (0, "inconclusive", "work")
-    assert run.text.count("fetch-depth: 0") == 1
+    assert (run.ret, run.only["verdict"], run.only["compared_with"]) == (1, "not_compared", "work")
+    assert "fetch-depth: 0" in run.only["reason"]
     for output in ("out.md", "reports/opprof.html"):
         assert "fetch-depth: 0" in (tmp_path / "shallow" / output).read_text()
 
@@ -120,12 +121,15 @@ def test_a_commit_that_is_not_the_baselines_code_gives_way_to_samples(recorded, 
     write_model(recorded, extra=extra)
     recorded.commit()
     write_model(recorded, 110)
-    run = recorded.check(runs=None)
+    run = recorded.check("--cache-clear", runs=None)
     assert (run.only["verdict"], run.only["compared_with"]) == ("unchanged", "samples")
     assert warning in run.text
 
 
-def test_an_upgraded_package_is_named_and_an_update_refreshes_it(project, tmp_path, monkeypatch):
+@pytest.mark.parametrize("explain", [True, False])
+def test_an_upgraded_package_is_named_and_an_update_refreshes_it(
+    project, tmp_path, monkeypatch, explain
+):
     def install(version):
         for old in tmp_path.glob("*.dist-info"):
             shutil.rmtree(old)
@@ -139,6 +143,8 @@ def test_an_upgraded_package_is_named_and_an_update_refreshes_it(project, tmp_pa
         return record["environment"]["packages"]
 
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "helper", raising=False)
+    project.pytester.makeini(f"[pytest]\nopprof_explain = {explain}")
     source = "import helper, json\ndef test_step(opprof): opprof(helper.call, spend, 1000)"
     project.write(source)
     install("1.0")

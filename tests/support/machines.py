@@ -54,7 +54,10 @@ def judge(old, new, pairs=(), rules=None, **evidence):
         given = next(pairs) if need.paired else new[need.number]
         field = {Pair: "pair", Timing: "alone"}.get(type(given), "failure")
         evidence = evidence.add(Sample(**{field: given}))
-    return decide(evidence, rules)
+    result = (decision := decide(evidence, rules)).result
+    if result.change_interval and result.tolerance and not (result.fails or rules.update):
+        assert result.change_interval[0] <= result.tolerance  # or the pass would contradict it
+    return decision
 
 
 def verdict(*args, **keywords):

@@ -36,6 +36,7 @@ def assert_figures_agree(result):
     if result["change"] is None:
         return
     metric = result["metric"] if result["metric"] in ("wall_us", "mean_us") else ""
+    metric = metric if result[f"baseline_{metric or 'us'}"] else ""  # a budget may be on the mean
     now_us, was_us = result[metric or "time_us"], result[f"baseline_{metric or 'us'}"]
     assert now_us / was_us - 1 == pytest.approx(result["change"], abs=1e-6)
     assert result["change_interval"][0] <= result["change"] <= result["change_interval"][1]

@@ -17,8 +17,9 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from pytest_opprof.git.reading import git, own_environment
-from pytest_opprof.git.unpack import unpack_commit
+from pytest_opprof.git.unpack import make_real_folder, place_in, unpack_commit
 from pytest_opprof.history.bisect.readings import Answer, Question, read_result
+from pytest_opprof.history.location import find_shared_paths
 from pytest_opprof.judge.result import Result
 from pytest_opprof.model.bisect_order import FINDINGS, ORDER_VARIABLE, REFUSAL, Order
 
@@ -39,7 +40,8 @@ class Runs:
         self._arguments = arguments
         self._copied = copied  # paths below the top
         self._scratch = scratch
-        self._folders: dict[tuple[str, tuple[str, ...]], Path] = {}
+        self._shared = list(map(str, find_shared_paths(top, cwd)))
+        self._homes: dict[tuple[str, tuple[str, ...]], Path] = {}  # each holds one checkout
 
     def answer(self, question: Question, limit_s: float | None) -> Answer:
         began_s = time.monotonic()
@@ -48,10 +50,10 @@ class Runs:
         with tempfile.TemporaryDirectory(dir=self._scratch) as name:
             run = Path(name)
             places = dict(zip(map(str, folders), commits, strict=True))
-            order = Order(str(self._top), places, list(question.tests))
+            order = Order(str(self._top), places, list(question.tests), self._shared)
             (run / "order.json").write_bytes(msgspec.json.encode(order))
             for folder in folders:
-                (folder / self._below).mkdir(parents=True, exist_ok=True)
+                make_real_folder(folder, folder / self._below)
             command = self._command(question, folders, run)
             env = self._environment(folders[0]) | {ORDER_VARIABLE: str(run / "order.json")}
             answer = _read(run, _run(command, folders[0] / self._below, env, run / "log", limit_s))
@@ -96,17 +98,19 @@ class Runs:
     def _unpack(self, commits: list[str], todays: tuple[str, ...]) -> list[Path]:
         """Only these stay on the disk."""
         wanted = [(commit, todays) for commit in commits]
-        for key in self._folders.keys() - wanted:
-            shutil.rmtree(self._folders.pop(key).parent, ignore_errors=True)
-        for key in set(wanted) - self._folders.keys():
-            folder = self._folders[key] = Path(tempfile.mkdtemp(dir=self._scratch), self._top.name)
+        for key in self._homes.keys() - wanted:
+            shutil.rmtree(self._homes.pop(key), ignore_errors=True)
+        for key in set(wanted) - self._homes.keys():
+            self._homes[key] = Path(tempfile.mkdtemp(dir=self._scratch))
+            folder = place_in(self._homes[key], self._top)
             unpack_commit(self._top, key[0], folder)
             # The paired run then takes all of it for the project, and not just pytest's rootdir.
             git(folder, "init", "--quiet", "--template=")
             missing = [one for one in self._conftests(todays) if not (folder / one).exists()]
             for path in (*self._copied, *todays, *missing):
+                make_real_folder(folder, (folder / path).parent)
                 _copy(self._top / path, folder / path)
-        return [self._folders[key] for key in wanted]
+        return [place_in(self._homes[key], self._top) for key in wanted]
 
     def _conftests(self, files: Sequence[str]) -> list[str]:
         paths = (up / "conftest.py" for file in files for up in PurePosixPath(file).parents)
@@ -114,7 +118,6 @@ class Runs:
 
 
 def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
     if target.is_dir() and not target.is_symlink():
         shutil.rmtree(target)
     target.unlink(missing_ok=True)  # a link would be written through

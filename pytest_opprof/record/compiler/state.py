@@ -21,6 +21,18 @@ def preload() -> None:
         importlib.import_module("torch._dynamo")
 
 
+@contextmanager
+def backward_compiled_afresh() -> Iterator[None]:
+    """AOTAutograd's cache knows a custom operator by name, and would serve an older backward."""
+    config = importlib.import_module("torch._functorch.config")
+    before = config.enable_autograd_cache
+    config.enable_autograd_cache = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        config.enable_autograd_cache = before  # type: ignore[attr-defined]
+
+
 def compiler_in_use() -> bool:
     """Whether anything in this process has been given to torch.compile."""
     backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})

@@ -15,7 +15,7 @@ from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.devices.cuda import Cuda
 from pytest_opprof.record.devices.hpu import Hpu
 from pytest_opprof.record.devices.mps import Mps
-from pytest_opprof.record.plan import Unmeasurable
+from pytest_opprof.record.plan import DeviceAbsent
 from pytest_opprof.record.private import third_party_backend
 
 _FAMILIES: dict[str, type[Accelerator]] = {"cuda": Cuda, "npu": Ascend, "hpu": Hpu}
@@ -37,7 +37,11 @@ def find_device(name: str | None) -> Device:
             return Mps()
     elif _count(type) > int(index or 0):
         return _FAMILIES.get(type, Accelerator)(type, int(index) if index else None)
-    raise Unmeasurable(f"device {name!r} is not available here; skip the test where it is absent")
+    raise DeviceAbsent(f"device {name!r} is not available here; skip the test where it is absent")
+
+
+def is_present(device_type: str) -> bool:
+    return torch.backends.mps.is_available() if device_type == "mps" else _count(device_type) > 0
 
 
 def traced_activities() -> list[Any]:

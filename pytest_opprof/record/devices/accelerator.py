@@ -71,6 +71,10 @@ class Accelerator(Device):
         for _ in range(count):
             self._spare.neg_()
 
+    def held_bytes(self) -> int:
+        allocated = getattr(self._module, "memory_allocated", None)
+        return super().held_bytes() + (int(allocated(*self._which)) if allocated else 0)
+
     def clock_mhz(self) -> int | None:
         try:
             return int(self._module.clock_rate(self._index)) if self._has_clock else None

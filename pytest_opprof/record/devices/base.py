@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pytest_opprof.record.garbage import resident_bytes
 from pytest_opprof.record.profiler import original
 from pytest_opprof.record.profiler.events import read_profile, with_exportable_stacks
 from pytest_opprof.trace.model import Trace
@@ -60,6 +61,9 @@ class Device:
 
     def launch_spare_kernels(self, count: int) -> None:
         """Tiny ones, for a profiler that loses its first few."""
+
+    def held_bytes(self) -> int:
+        return resident_bytes()
 
     def clock_mhz(self) -> int | None:
         return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from pytest_opprof.record.compiler.provenance import read_provenance
 from pytest_opprof.record.explain.code import UserCode
 from pytest_opprof.record.explain.functions import profile_functions
@@ -28,20 +30,19 @@ def fewest_steps(plan: Plan) -> int:
 def explain(
     plan: Plan, stepper: Stepper, recording: Recording, guard: ProfilerGuard, code: UserCode
 ) -> Steps[None]:
-    try:
+    with suppress(OutOfSteps):
         with torch_threads(plan.threads), manual_gc():
             yield from _explain(plan, stepper, recording, guard, code)
         if recording.leaks:  # with no object frozen, since those could not be searched
             steps = recording.watched_steps // 2 if recording.later else 2
             recording.holders = yield from find_holders(stepper, max(steps, 2), code)
-    except OutOfSteps:
-        pass
-    except Exception as error:  # the figures are taken, and only their explanation is lost
-        first_line = str(error).partition("\n")[0][:200]
-        recording.notes.append(
-            f"the extra steps that find lines and modules raised {type(error).__name__}: "
-            f"{first_line}. perf(explain=False) leaves them out"
-        )
+
+
+def find_files(plan: Plan, stepper: Stepper, recording: Recording, code: UserCode) -> Steps[None]:
+    """In place of explaining, since an upgrade of a package would otherwise go unnoticed."""
+    if recording.timing or find_tracer() is None:
+        with suppress(OutOfSteps), torch_threads(plan.threads):
+            recording.files = (yield from profile_functions(stepper, 1, code)).files
 
 
 def _explain(
@@ -55,11 +56,21 @@ def _explain(
         # Where steps differ, one alone would lack the operators of the others.
         steps = recording.watched_steps if recording.later else 1
         steps = int(max(1, min(steps, stepper.left - fewest_steps(plan))))
-        recording.sites = yield from find_sites(stepper, steps, guard, code)
+        try:
+            recording.sites = yield from find_sites(stepper, steps, guard, code)
+        except OutOfSteps:
+            raise
+        except Exception as error:  # not all code bears a dispatch mode; a plain step follows
+            first_line = str(error).partition("\n")[0][:200]
+            recording.notes.append(
+                f"the extra steps that find lines and modules raised {type(error).__name__}: "
+                f"{first_line}. perf(explain=False) leaves them out"
+            )
         recording.graph_lines = read_provenance(recording.cycles, code)
     if recording.timing or find_tracer() is None:  # cProfile would push another profiler out
         quick = not recording.timing or recording.timing.wall_us[-1] < _SLOW_STEP_US
         steps = _PYTHON_STEPS if quick and stepper.left > _PYTHON_STEPS else 1
         recording.python = yield from profile_functions(stepper, steps, code)
+        recording.files = recording.python.files
     if recording.timing and plan.lines:
         recording.lines = yield from profile_lines(stepper, plan.lines, code)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pytest_opprof.record.plan import Plan, Unmeasurable
+from pytest_opprof.record.plan import Plan, TooLargeToProfile
 from pytest_opprof.trace.model import Kind, Trace
 
 # Measured on torch 2.13: an operator's event, one without shapes, and its two memory events.
@@ -24,7 +24,7 @@ def fit_to_size(plan: Plan, operators: int, first_call: Trace | None) -> tuple[P
     if 2 * step_bytes <= PROFILE_BYTES:  # memory takes two: the first misses older blocks' frees
         return replace(plan, active=2), [f"{size}, so only two steps are profiled"]
     if events * _BARE_EVENT_BYTES > _BARE_ALLOWANCE * PROFILE_BYTES:
-        raise Unmeasurable(
+        raise TooLargeToProfile(
             f"{size}, and its profile would take over 2 GB. Measure a smaller part, such as one "
             "pass of its loop"
         )

@@ -6,6 +6,9 @@ import os
 import sys
 import time
 
+if sys.platform == "linux":
+    import resource
+
 
 class Clock:
     # Class attributes, because freezegun rewrites module-level aliases as well.
@@ -27,6 +30,13 @@ class Clock:
     def other_threads_ns() -> int:
         """The CPU time that this process has used on all threads but this one."""
         return time.process_time_ns() - time.thread_time_ns()
+
+    def helpers_ns(self) -> int:
+        """The CPU time of other threads, and of child processes that have ended."""
+        if sys.platform != "linux":  # it is needed only beside `delay_ns`
+            return 0
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return self.other_threads_ns() + round(1e9 * (children.ru_utime + children.ru_stime))
 
     def delay_ns(self) -> int:
         """How long this thread has waited for a core so far. Only Linux says; 0 elsewhere."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import random
+import threading
 from collections.abc import Callable, Sequence
 from statistics import median
 
 from pytest_opprof.model.timing import looks_uneven, shows_the_mean
 from pytest_opprof.record.stepper import Steps
-from pytest_opprof.record.timing.timer import Round, Timer
+from pytest_opprof.record.timing.timer import PREFETCHED_BELOW, Prefetching, Round, Timer
 
 __tracebackhide__ = True
 
@@ -25,6 +26,15 @@ _DRIFT = 1.25
 _EXTRA_WINDOWS = 3
 _SLOWEST_FOR_A_MEAN_US = 300_000  # one block of such steps takes 12 s
 _EARLY_ROUNDS = 12
+# Python starts a full collection after 133 smaller ones at the soonest, and with torch loaded it
+# takes about 0.1 s. Fewer than this many a second cannot add a tenth to the time.
+_COLLECTIONS_PER_S = 100
+_COLLECTOR_S = 1.0  # of steps, to wait for the first full collection and to see several
+_LEAST_COLLECTOR_SHARE = 0.04  # below the smallest default tolerance
+_ENOUGH_FULL_COLLECTIONS = 6
+_MOST_COLLECTOR_ROUNDS = 5000  # five seconds of the shortest rounds
+_WORKERS_WARM_STEPS, _WORKERS_WARM_S = 256, 0.25  # to empty a queue that filled while we profiled
+_LONGEST_PAUSE_S = 2.0
 
 Pace = Callable[["Pacer"], Steps[None]]
 
@@ -32,7 +42,9 @@ Pace = Callable[["Pacer"], Steps[None]]
 class Pacer:
     """Drives one timer, or several in turns, and knows which rounds came after the warm-up."""
 
-    def __init__(self, timers: Sequence[Timer]) -> None:
+    def __init__(self, timers: Sequence[Timer], workers: int = 0) -> None:
+        """`workers` are the threads or processes that live beside the steps."""
+        self._workers = workers
         self.timers = timers
         #: Other steps have shown a slow one among them, which a few rounds could miss.
         self.may_be_uneven = False
@@ -49,9 +61,23 @@ class Pacer:
         while main.stepper.done <= steps_until and elapsed_s() < _WARM_LIMIT_S:
             # Short steps need the rounds to find their batch size.
             sized = len(main.rounds) >= _WARM_ROUNDS or (main.rounds and not main.is_short)
-            if sized and main.stepper.done >= steps:
+            warm_steps = sum(one.batch for one in main.rounds)
+            queued = self._workers and warm_steps < _WORKERS_WARM_STEPS
+            if (
+                sized
+                and main.stepper.done >= steps
+                and not (queued and elapsed_s() < _WORKERS_WARM_S)
+            ):
                 break
             yield from self.turn(adapt=True)
+        while main.stepper.done <= steps_until and any(map(_awaits_collector, self.timers)):
+            yield from self.turn(rewarm=False)
+        for timer in self.timers:
+            timer.collector_share = _collector_share(timer.rounds)
+            if self._workers and timer.stepper.done + 8 * self._workers <= steps_until:
+                timer.prefetching = yield from _find_prefetching(timer, self._workers)
+        if any(timer.prefetching for timer in self.timers):
+            yield from self.turn(rewarm=True)  # which uses up what that trial left
         self._first_kept = len(main.rounds)
 
     def turn(self, *, adapt: bool = False, rewarm: bool | None = None) -> Steps[None]:
@@ -105,6 +131,49 @@ class Pacer:
         wall_ns, highest = self.timers[0].clock.wall_ns, self.timers[0].ranks.highest
         began_ns = wall_ns()
         return lambda: highest(wall_ns() - began_ns)[0] / 1e9 / len(self.timers)
+
+
+def _keeps_collector_busy(rounds: Sequence[Round]) -> bool:
+    own_s = _spent_s(rounds) - sum(one.full_collections_us for one in rounds) / 1e6
+    return sum(one.collections for one in rounds) > _COLLECTIONS_PER_S * own_s
+
+
+def _awaits_collector(timer: Timer) -> bool:
+    """Whether more steps are needed to see what full collections cost. A median would miss them."""
+    rounds, spent_s = timer.rounds, _spent_s(timer.rounds)
+    if not _keeps_collector_busy(rounds):
+        return False
+    full = [number for number, one in enumerate(rounds) if one.full_collections_us]
+    if len(rounds) >= _MOST_COLLECTOR_ROUNDS or len(full) >= _ENOUGH_FULL_COLLECTIONS:
+        return False
+    if len(full) != 1:
+        return spent_s < _COLLECTOR_S
+    patience_s = rounds[full[0]].full_collections_us / 1e6 / _LEAST_COLLECTOR_SHARE
+    return _spent_s(rounds[full[0] :]) < patience_s
+
+
+def _collector_share(rounds: Sequence[Round]) -> float:
+    """Over whole periods. 0 also where most rounds have a full collection, and so show it."""
+    full = [number for number, one in enumerate(rounds) if one.full_collections_us]
+    periods = rounds[full[0] + 1 : full[-1] + 1] if full else []
+    if not periods or len(periods) < 2 * (len(full) - 1) or not _keeps_collector_busy(rounds):
+        return 0.0
+    whole_us = sum(one.net_us * one.batch for one in periods)
+    collecting_us = sum(one.full_collections_us for one in periods)
+    return collecting_us / whole_us if collecting_us < whole_us else 0.0
+
+
+def _find_prefetching(timer: Timer, workers: int) -> Steps[Prefetching | None]:
+    """By trying whether a step is quicker after a pause."""
+    times_us = []
+    for _ in range(4):  # the first may follow another step's turn
+        times_us.append((yield from timer.time_steps(workers)).net_us)
+    sustained_us = median(times_us[1:])
+    for _ in range(2):
+        threading.Event().wait(min(2 * workers * sustained_us / 1e6, _LONGEST_PAUSE_S))
+        if (yield from timer.time_steps(workers)).net_us > PREFETCHED_BELOW * sustained_us:
+            return None
+    return Prefetching(workers, sustained_us)
 
 
 def _enough(rounds: Sequence[Round]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.ranks.lockstep import ONE_PROCESS, Ranks
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.timing.clock import Clock
+from pytest_opprof.record.timing.collector import CollectorWatch
 from pytest_opprof.record.timing.probe import probe_us
 
 __tracebackhide__ = True
@@ -21,6 +23,10 @@ _REWARM_BELOW_US = 5000  # a longer step does not notice what ran before it
 _ROUNDS_TO_LEAVE_ROOM_FOR = 20
 _SINGLE_ROUNDS = 5
 _LARGEST_BATCH = 1000
+#: A step that takes less than this share of its sustained time has found its work done already.
+PREFETCHED_BELOW = 0.8
+_MOST_DRAINING_STEPS = 256  # deeper than any usual queue; a DataLoader holds two for each worker
+_GROUPS_PER_ROUND = 4
 
 
 class Round(NamedTuple):
@@ -33,10 +39,19 @@ class Round(NamedTuple):
     batch: int
     cost_us: float  # of the whole round, with its set-up
     steps_done: int  # by its end, of any kind
+    collections: int = 0  # of garbage, in the whole round
+    full_collections_us: float = 0.0
 
     @property
     def net_us(self) -> float:
         return max(self.wall_us - self.delay_us, 1e-3)
+
+
+class Prefetching(NamedTuple):
+    """Threads or processes that work ahead of the steps, as a DataLoader's do."""
+
+    workers: int  # that many steps in a row can be quick
+    sustained_us: float
 
 
 class Timer:
@@ -45,6 +60,7 @@ class Timer:
         stepper: Stepper,
         device: Device,
         clock: Clock,
+        collector: CollectorWatch,
         *,
         cold_cache: bool,
         between_rounds: Callable[[], None],
@@ -57,9 +73,16 @@ class Timer:
         self._device = device
         self._cold_cache = cold_cache
         self._between_rounds = between_rounds
+        self._collector = collector
         self.batch = 1
+        self.prefetching: Prefetching | None = None
+        #: The share of the time that full collections take, where each round is to bear it evenly.
+        self.collector_share = 0.0
         self._wall_ns = self._cpu_ns = self._delay_ns = 0
         self._started = (0, 0, 0)
+        self._helpers_ns = 0
+        self._has_processes = bool(multiprocessing.active_children())
+        self._step_cost_us = 0.0
         self.running = False
 
     @property
@@ -71,6 +94,30 @@ class Timer:
 
         `rewarm` is for a round that follows another step's, which has taken over the caches.
         """
+        stepper, batch = self.stepper, self.batch
+        if self.prefetching:
+            batch = max(batch, _GROUPS_PER_ROUND * self.prefetching.workers)
+            if rewarm:
+                yield from self._drain(self.prefetching)
+        last = yield from self.time_steps(batch, rewarm=rewarm and not self.prefetching)
+        self.rounds.append(last)
+        # The first rounds stay single steps, in case the items are few.
+        if adapt and len(self.rounds) >= _SINGLE_ROUNDS:
+            # By all that a step costs, so that a slow setup is not repeated a hundred times.
+            round_us = _ROUND_OF_RANKS_US if self.ranks.several else _ROUND_US
+            room = stepper.left / _ROUNDS_TO_LEAVE_ROOM_FOR
+            fitting = round_us / self._step_cost_us
+            self.batch = max(1, round(min(fitting, 8 * last.batch, _LARGEST_BATCH, room)))
+
+    def _drain(self, prefetching: Prefetching) -> Steps[None]:
+        """Uses up what the workers have done while it was another step's turn."""
+        workers, sustained_us = prefetching
+        for _ in range(_MOST_DRAINING_STEPS // workers):
+            if (yield from self.time_steps(workers)).net_us > PREFETCHED_BELOW * sustained_us:
+                return
+
+    def time_steps(self, batch: int, *, rewarm: bool = False) -> Steps[Round]:
+        """A round that is not kept."""
         stepper = self.stepper
         self._between_rounds()
         core_us = probe_us(self.clock)
@@ -78,7 +125,7 @@ class Timer:
         together = stepper.back_to_back and not self._cold_cache
         if rewarm and together and self.is_short and stepper.limit == math.inf:
             yield from stepper.step()
-        batch = int(min(self.batch, max(stepper.left, 1)))
+        batch = int(min(batch, max(stepper.left, 1)))
         self._wall_ns = self._cpu_ns = self._delay_ns = 0
         began_ns = self.clock.wall_ns()
         for count in [batch] if together else [1] * batch:
@@ -91,23 +138,27 @@ class Timer:
             self.stop()
         per_step = 1000 * batch
         ended_ns = self.clock.wall_ns()
-        wall_us, cpu_us, delay_us, core_us, whole_us, cost_us = self.ranks.highest(
-            max(self._wall_ns, 1) / per_step,
-            min(self._cpu_ns, self._wall_ns) / per_step,
-            self._delay_ns / per_step,
-            core_us,
-            (ended_ns - probed_ns) / 1000,
-            max(ended_ns - began_ns - self._delay_ns, 1) / per_step,
+        collections, full_ns = self._collector.take()
+        wall_us, cpu_us, delay_us, core_us, whole_us, self._step_cost_us, started, full_us = (
+            self.ranks.highest(
+                max(self._wall_ns, 1) / per_step,
+                min(self._cpu_ns, self._wall_ns) / per_step,
+                self._delay_ns / per_step,
+                core_us,
+                (ended_ns - probed_ns) / 1000,
+                max(ended_ns - began_ns - self._delay_ns, 1) / per_step,
+                collections,
+                full_ns / 1000,
+            )
         )
         # All wait when one rank waits for a core, but no step is shorter than a rank's CPU time.
         delay_us = min(delay_us, wall_us - cpu_us)
-        self.rounds.append(Round(wall_us, cpu_us, delay_us, core_us, batch, whole_us, stepper.done))
-        # The first rounds stay single steps, in case the items are few.
-        if adapt and len(self.rounds) >= _SINGLE_ROUNDS:
-            # By all that a step costs, so that a slow setup is not repeated a hundred times.
-            round_us = _ROUND_OF_RANKS_US if self.ranks.several else _ROUND_US
-            room = stepper.left / _ROUNDS_TO_LEAVE_ROOM_FOR
-            self.batch = max(1, round(min(round_us / cost_us, 8 * batch, _LARGEST_BATCH, room)))
+        if self.collector_share:
+            own_us = max(wall_us - delay_us - full_us / batch, 1e-3)
+            extra_us = own_us / (1 - self.collector_share) - (wall_us - delay_us)
+            wall_us, cpu_us = wall_us + extra_us, max(cpu_us + extra_us, 0)
+        times_us = wall_us, cpu_us, delay_us, core_us
+        return Round(*times_us, batch, whole_us, stepper.done, int(started), full_us)
 
     def paused(self) -> _Pause:
         return _Pause(self)
@@ -115,7 +166,8 @@ class Timer:
     def start(self) -> None:
         clock = self.clock
         self._device.synchronize()
-        self.running = True
+        self.running = self._collector.active = True
+        self._helpers_ns = clock.helpers_ns()
         # The wall clock is read innermost, so that it does not time the other readings.
         self._started = (clock.delay_ns(), clock.thread_ns(), clock.wall_ns())
 
@@ -125,7 +177,11 @@ class Timer:
         wall_ns = clock.wall_ns() - self._started[2]
         cpu_ns = clock.thread_ns() - self._started[1]
         delay_ns = clock.delay_ns() - self._started[0]
-        self.running = False
+        self.running = self._collector.active = False
+        if not self.ranks.several:  # their rule allows for waiting
+            # A wait for a core that the step's own threads or processes hold is part of its time.
+            own_ns = delay_ns if self._has_processes else clock.helpers_ns() - self._helpers_ns
+            delay_ns -= max(0, own_ns)
         self._wall_ns += wall_ns
         self._cpu_ns += cpu_ns
         # A wait just outside the wall readings is not part of them.

@@ -6,11 +6,12 @@ import functools
 import inspect
 import unittest
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_opprof.runner.api.captured_logs import light_log_capture
 from pytest_opprof.runner.api.fixture import Opprof
 from pytest_opprof.runner.config.marker import is_perf_test, uses_fixture
 
@@ -25,7 +26,8 @@ def measured_body(
     item: pytest.Item, measurers: Callable[[pytest.Item], Measurer]
 ) -> Iterator[None]:
     if not isinstance(item, pytest.Function) or uses_fixture(item) or not is_perf_test(item):
-        yield
+        with light_log_capture(item) if is_perf_test(item) else nullcontext():
+            yield
         return
     body = item.obj
     opprof = Opprof(item, measurers(item))
@@ -41,7 +43,8 @@ def measured_body(
 
     item.obj = awaited if inspect.iscoroutinefunction(body) else repeated
     try:
-        yield
+        with light_log_capture(item):
+            yield
     finally:
         item.obj = body
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ _VALUES = {
 PIN = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]*)==([A-Za-z0-9][A-Za-z0-9.+!_-]*)")
 # Their keys only say how to measure, so that they can stand in the configuration of every run.
 _MEASURING_FLAGS = ("work_only", "stored_only", "benchmarks", "restore_packages", "headroom")
+_DEFAULT_REPORT = "reports/opprof.html"
 _NUMBERS: dict[str, Any] = {"runs": int, "replica_timeout": float}
 _DEFAULT_KEYS = [name for name, a in ARGUMENTS.items() if a.ini_type and name != "runs"]
 
@@ -71,6 +73,7 @@ class Settings:
     markdown: Path | None
     export: Path | None
     replica_timeout_s: float | None
+    shared_paths: list[Path]  # which the old side reaches through links
     defaults: dict[str, Any]  # for the marker's arguments
     update_flags: list[str]  # what an update must repeat to reach the same baselines
 
@@ -99,6 +102,8 @@ def add_options(parser: pytest.Parser) -> None:
     help = "paired run against this version of a package; may be repeated; implies --opprof"
     group.addoption(_flag("against_package"), action="append", metavar="NAME==VERSION", help=help)
     parser.addini("opprof_against_package", help, type="args", default=None)
+    help = "large files and folders that old code reads in place, and could change"
+    parser.addini("opprof_shared_paths", help, type="args", default=None)
     for name in _DEFAULT_KEYS:
         argument = ARGUMENTS[name]
         help = f"default for the perf marker: {argument.help}"
@@ -117,8 +122,7 @@ def read_settings(config: pytest.Config) -> Settings:
         if (text := value(name)) is None:
             return None
         from_flag = config.getoption(f"opprof_{name}") is not None
-        base = config.invocation_params.dir if from_flag else config.rootpath
-        return Path(os.path.abspath(base / os.path.expanduser(text)))
+        return _absolute(config.invocation_params.dir if from_flag else config.rootpath, text)
 
     for name in _NUMBERS:
         if (number := value(name)) is not None and not number > 0:
@@ -163,15 +167,45 @@ def read_settings(config: pytest.Config) -> Settings:
         runs=value("runs"),
         baselines=path("baselines") or config.rootpath / "baselines",
         machine=machine,
-        report=path("report") or config.rootpath / "reports" / "opprof.html",
+        report=path("report") or config.rootpath / _DEFAULT_REPORT,
         json=path("json"),
         markdown=path("markdown"),
         export=path("export"),
         replica_timeout_s=value("replica_timeout"),
+        shared_paths=[
+            _absolute(config.rootpath.resolve(), text)
+            for text in _ini(config, "shared_paths") or ()
+        ],
         defaults=_marker_defaults(config),
         update_flags=[_flag(name) for name in flags if name not in ("restore_packages", "headroom")]
         + [f"{_flag(name)}={text}" for name, text in given.items() if text is not None],
     )
+
+
+def _absolute(base: Path, text: str) -> Path:
+    return Path(os.path.abspath(base / os.path.expanduser(text)))
+
+
+def intended_result_files(config: pytest.Config) -> list[Path]:
+    """Those that this command would have written, even if it cannot be read as a whole."""
+    given = vars(config.known_args_namespace)
+
+    def key(name: str) -> Any:
+        with suppress(pytest.UsageError):
+            return _ini(config, name)
+
+    switches = ("enabled", "update", "against", "against_python", "against_package")
+    measures = any(given.get(f"opprof_{name}") for name in (*switches, *_MEASURING_FLAGS))
+    only_lists = ("collectonly", "help", "version", "markers")
+    if not (measures or any(map(key, switches))) or any(map(given.get, only_lists)):
+        return []
+    files = []
+    for name, default in (("json", None), ("markdown", None), ("report", _DEFAULT_REPORT)):
+        if text := given.get(f"opprof_{name}"):
+            files.append(_absolute(config.invocation_params.dir, text))
+        elif text := key(name) or default:
+            files.append(_absolute(config.rootpath, text))
+    return files
 
 
 def show_path(config: pytest.Config, path: Path) -> str:

@@ -7,8 +7,10 @@ from typing import Any, Protocol
 import msgspec
 import pytest
 
+from pytest_opprof.model.record import Slot
 from pytest_opprof.runner.reference.baseline_code import BaselineCode, CodeFinder
 from pytest_opprof.runner.reference.project import Project
+from pytest_opprof.runner.startup import tell_worker
 from pytest_opprof.store.folder import Store, Stored
 
 _CHANNEL_KEY = "opprof_baselines"
@@ -18,7 +20,7 @@ class Baselines(Protocol):
     def load(self, test: str) -> dict[str, Stored]:
         """The test's baselines, by machine."""
 
-    def code(self, machine: str, test: str) -> BaselineCode: ...
+    def code(self, machine: str, test: str, slot: Slot) -> BaselineCode: ...
 
     def project(self) -> Project | None: ...
 
@@ -31,8 +33,8 @@ class BaselineServer:
     def load(self, test: str) -> dict[str, Stored]:
         return self._store.load(test)
 
-    def code(self, machine: str, test: str) -> BaselineCode:
-        return self._finder.find(self._store.path(machine, test))
+    def code(self, machine: str, test: str, slot: Slot) -> BaselineCode:
+        return self._finder.find(self._store.path(machine, test), slot)
 
     def project(self) -> Project | None:
         return self._finder.project
@@ -44,11 +46,14 @@ class BaselineServer:
         if remote and node.nodemanager.roots and not named:
             # The worker's rootdir would be the folder above, and no id would find its baseline.
             raise pytest.UsageError('with --rsyncdir, give the tests\' full path, as in "$PWD"')
+        tell_worker(node)
         channel = node.gateway.newchannel()
         channel.setcallback(lambda question: channel.send(self._answer(*question)))
         node.workerinput[_CHANNEL_KEY] = channel
 
-    def _answer(self, method: str, *args: str) -> bytes:
+    def _answer(self, method: str, *args: Any) -> bytes:
+        if method == "code":
+            args = (*args[:-1], msgspec.msgpack.decode(args[-1], type=Slot))
         return msgspec.msgpack.encode(getattr(self, method)(*args))
 
 
@@ -59,13 +64,14 @@ class BaselineClient:
     def load(self, test: str) -> dict[str, Stored]:
         return msgspec.msgpack.decode(self._ask("load", test), type=dict[str, Stored])
 
-    def code(self, machine: str, test: str) -> BaselineCode:
-        return msgspec.msgpack.decode(self._ask("code", machine, test), type=BaselineCode)
+    def code(self, machine: str, test: str, slot: Slot) -> BaselineCode:
+        answer = self._ask("code", machine, test, msgspec.msgpack.encode(slot))
+        return msgspec.msgpack.decode(answer, type=BaselineCode)
 
     def project(self) -> Project | None:
         project: Project | None = msgspec.msgpack.decode(self._ask("project"), type=Project | None)
         return project
 
-    def _ask(self, *question: str) -> bytes:
+    def _ask(self, *question: str | bytes) -> bytes:
         self._channel.send(question)
         return bytes(self._channel.receive())

@@ -28,6 +28,7 @@ from pytest_opprof.runner.outcome import ATTRIBUTE, Outcome
 from pytest_opprof.runner.reference.against import check_other_side
 from pytest_opprof.runner.reference.baseline_code import CodeFinder
 from pytest_opprof.runner.reference.sameness import warn_of_equal_sides
+from pytest_opprof.runner.startup import leave_results_alone
 from pytest_opprof.store.folder import Store
 
 
@@ -63,6 +64,7 @@ class Controller:
         if self._config.option.collectonly:
             return
         self._outputs.begin(self._facts())
+        leave_results_alone(self._config)
         if self._settings.update:  # before the tests, since people go on editing while they run
             self._finder.keep_snapshot()
 
@@ -104,6 +106,7 @@ class Controller:
         if (collected := self._collection.collected) and not (settings.update or settings.paired):
             point_at_orphans(results, self._store, collected, self._config)
         self._outputs.finish(results, self._incomplete, self._facts())
+        self._finder.tidy_cache()
         for path, error in self._outputs.errors.items():
             self._could_not_write(path, error)
         useless = (settings.strict and not results) or self._stored_nothing()

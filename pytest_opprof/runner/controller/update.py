@@ -17,17 +17,21 @@ from pytest_opprof.store.reduction import as_work_only, for_baseline
 def update_baselines(store: Store, outcome: Outcome, code: str | None, *, prune: bool) -> None:
     """`code` is the digest of the project's files. With `prune`, measurements that are gone go."""
     entries = outcome.entries
-    measured = [entry.record for entry in entries if entry.record and entry.result.work]
+    measured = [
+        replace(entry.record, code=code) for entry in entries if entry.record and entry.result.work
+    ]
     # Where a measurement went wrong, the test may not have reached all the others.
     complete = measured if prune and len(measured) == len(entries) else []
     stored = store.load(outcome.test)
     for machine in dict.fromkeys([*(entry.machine for entry in entries), WORK_ONLY_FOLDER]):
         old = stored.get(machine, Stored()).records
         storing = [entry for entry in entries if entry.store and entry.machine == machine]
-        fresh = [for_baseline(entry.record) for entry in storing if entry.record]
+        fresh = [
+            for_baseline(replace(entry.record, code=code)) for entry in storing if entry.record
+        ]
         records = merge(old, [*fresh, *_refreshed_work_only(old, measured)], complete)
         if fresh or len(records) != len(old) or any(record not in old for record in records):
-            store.save(machine, outcome.test, records, code)
+            store.save(machine, outcome.test, records)
         for entry in storing:
             entry.result.stored = True
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -12,8 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_opprof.git.reading import HOW_TO_DEEPEN, GitError
+from pytest_opprof.model.record import Record, Slot
 from pytest_opprof.runner.config.settings import Settings
-from pytest_opprof.runner.reference.history import last_change
+from pytest_opprof.runner.reference.cache import SNAPSHOTS, cache_folder, remove_unused
+from pytest_opprof.runner.reference.history import Change, last_change
 from pytest_opprof.runner.reference.project import (
     Listing,
     Project,
@@ -22,8 +24,13 @@ from pytest_opprof.runner.reference.project import (
     digest,
     scan_project,
 )
-from pytest_opprof.runner.reference.snapshot import Snapshot, load_snapshot, save_snapshot
-from pytest_opprof.store.folder import RECORD_AGAIN
+from pytest_opprof.runner.reference.snapshot import (
+    Snapshot,
+    keeping_snapshot,
+    load_snapshot,
+    prune_snapshots,
+)
+from pytest_opprof.store.folder import RECORD_AGAIN, recorded_codes
 from pytest_opprof.store.format import CorruptBaseline, NewerBaseline, decode
 
 _PROSE = (".md", ".rst")
@@ -33,6 +40,7 @@ class BaselineCode(Struct, kw_only=True):
     same: bool = False  # as the work tree's
     unavailable: str | None = None  # why it cannot run, and the cure
     commit: str | None = None
+    edited: str | None = None  # a file that differs between what was measured and the commit
     snapshot: Snapshot | None = None
     key: str = ""  # equal for equal code, so that one old side serves them all
     changed_at_s: float = math.inf  # when the baseline was committed
@@ -41,7 +49,11 @@ class BaselineCode(Struct, kw_only=True):
 class CodeFinder:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._config = config
+        self._settings = settings
+        self._keeping = ExitStack()
         self._describe_commit = functools.cache(self._describe_commit_once)
+        self._at = functools.cache(self._at_once)
+        self._todays = functools.cache(lambda: self._describe(self._files))
         outputs = (
             settings.baselines,
             settings.report,
@@ -62,29 +74,39 @@ class CodeFinder:
     def keep_snapshot(self) -> None:
         """If this fails, the check that misses the snapshot says so."""
         with suppress(OSError, GitError):
-            if self.project and (folder := self._snapshots()):
-                save_snapshot(self.project, folder)
+            if self.project and (folder := cache_folder(self._config, SNAPSHOTS)):
+                keeping = keeping_snapshot(self.project, folder, self._settings.baselines)
+                self._keeping.enter_context(keeping)
 
-    def find(self, file: Path) -> BaselineCode:
+    def tidy_cache(self) -> None:
+        """Call once the baselines are written."""
+        self._keeping.close()
+        remove_unused(self._config)
+        changes_baselines = self._settings.update or self._settings.prune
+        if changes_baselines and (folder := cache_folder(self._config, SNAPSHOTS)):
+            with suppress(OSError):
+                prune_snapshots(folder, self._settings.baselines, functools.cache(recorded_codes))
+
+    def find(self, file: Path, slot: Slot) -> BaselineCode:
         if self.project is None:
             return BaselineCode(unavailable=self._no_project)
         try:
-            return self._find(self.project, file.resolve())
-        except (GitError, OSError, CorruptBaseline, NewerBaseline) as error:
+            (record, *_) = (r for r in decode(file.read_bytes()).measurements if r.slot == slot)
+            return self._find(self.project, file.resolve(), record)
+        except (GitError, OSError, CorruptBaseline, NewerBaseline, ValueError) as error:
             return BaselineCode(unavailable=f"it could not be read ({error})")
 
-    def _find(self, project: Project, file: Path) -> BaselineCode:
-        recorded = decode(file.read_bytes()).code
-        change = last_change(Path(project.root), file) if project.has_git else None
-        changed_at_s = change.time_s if change else math.inf
-        folder = self._snapshots()
+    def _find(self, project: Project, file: Path, record: Record) -> BaselineCode:
+        change = last_change(Path(project.root), file, record) if project.has_git else None
+        recorded = change.code if change else record.code
+        folder = cache_folder(self._config, SNAPSHOTS)
         snapshot = load_snapshot(folder, recorded) if folder and recorded else None
         if recorded == self.current:
-            code = BaselineCode(same=True)
-        elif change and not change.cut_off and not self._edited_since(snapshot, change.commit):
-            code = self._describe_commit(change.commit)
+            code = self._todays()
+        elif change and not change.cut_off:
+            code = self._committed(change, record, snapshot)
         elif snapshot:
-            code = replace(self._describe(snapshot.listing(project)), snapshot=snapshot)
+            code = self._describe_snapshot(snapshot)
         elif change:
             lacking = "this shallow clone lacks the commit that recorded the baseline"
             code = BaselineCode(unavailable=f"{lacking}. {HOW_TO_DEEPEN}")
@@ -92,7 +114,43 @@ class CodeFinder:
             lacking = "the baseline is not committed, and pytest's cache has no copy of its code"
             cure = f"Commit baselines with the code that they measured, or {RECORD_AGAIN}"
             code = BaselineCode(unavailable=f"{lacking}. {cure}")
-        return replace(code, changed_at_s=changed_at_s)
+        return replace(code, changed_at_s=change.time_s if change else math.inf)
+
+    def _committed(self, change: Change, record: Record, snapshot: Snapshot | None) -> BaselineCode:
+        """The commit's code, unless it was edited after the update and the original can be had."""
+        code, (files, files_digest) = self._describe_commit(change.commit), self._at(change.commit)
+        if files_digest == change.code:
+            return code
+        if change.parent and self._at(change.parent)[1] == change.code:
+            parent = self._describe_commit(change.parent)
+            return code if parent.key == code.key else parent
+        # After a rebase or a squash other files differ too, which is no sign of an edit.
+        differing = (
+            p for p, blob in record.sources.items() if not files.get(p, blob).startswith(blob)
+        )
+        edited = min(differing, default=None)
+        if snapshot and (edited or self._edited_since(snapshot, change.commit)):
+            with suppress(GitError):  # its base commit may be gone
+                return replace(self._describe_snapshot(snapshot), edited=edited)
+        if edited and code.key == self._todays().key:
+            lacking = f"{edited} was edited between the update and its commit"
+            cure = f"Check that the edit is not slower, then {RECORD_AGAIN}"
+            return BaselineCode(unavailable=f"{lacking}. {cure}", edited=edited)
+        return replace(code, edited=edited)
+
+    @property
+    def _files(self) -> Listing:
+        assert self.project is not None
+        return self.project.files
+
+    def _at_once(self, commit: str) -> tuple[Listing, str]:
+        assert self.project is not None
+        return (files := self.project.at(commit)), digest(files)
+
+    def _describe_snapshot(self, snapshot: Snapshot) -> BaselineCode:
+        assert self.project is not None
+        code = self._describe(snapshot.listing(self.project))
+        return replace(code, snapshot=snapshot)
 
     def _edited_since(self, snapshot: Snapshot | None, commit: str) -> bool:
         """Whether today's code was edited after the update, then committed with its baseline."""
@@ -109,8 +167,7 @@ class CodeFinder:
         return False
 
     def _describe_commit_once(self, commit: str) -> BaselineCode:
-        assert self.project is not None
-        return replace(self._describe(self.project.at(commit)), commit=commit)
+        return replace(self._describe(self._at(commit)[0]), commit=commit)
 
     def _describe(self, files: Listing) -> BaselineCode:
         assert self.project is not None
@@ -122,8 +179,3 @@ class CodeFinder:
                 "environment of its own, and pass --opprof-against with --opprof-against-python"
             )
         return found
-
-    def _snapshots(self) -> Path | None:
-        with suppress(OSError, AttributeError):  # a read-only folder, or -p no:cacheprovider
-            return self._config.cache.mkdir("opprof-snapshots")
-        return None

@@ -34,15 +34,16 @@ def run_pair(
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
         core = order.choice(sorted(cores)) if cores else None
         ratios: list[float] = []
-        spent_us = 0.0
+        spent_us, steps = 0.0, 0
         turn = None
         while waiting := _all_waiting(replies):
             if turn is None:
                 turn = Turn(min(reply.batch for reply in waiting), core)
             else:
                 ratios.append(math.log(waiting[0].step_us / waiting[1].step_us))
-                spent_us += min(reply.step_us for reply in waiting) * turn.batch
-            lacks_mean = uneven and not shows_the_mean(len(ratios) * turn.batch, spent_us / 1e6)
+                spent_us += min(reply.step_us * reply.batch for reply in waiting)
+                steps += min(reply.batch for reply in waiting)
+            lacks_mean = uneven and not shows_the_mean(steps, spent_us / 1e6)
             if _enough(ratios, spent_us, tolerance) and not lacks_mean:
                 break
             for slot in order.sample(slots, len(slots)):

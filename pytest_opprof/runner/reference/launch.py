@@ -11,19 +11,34 @@ from pytest_opprof.runner.reference.redirect import Roots
 from pytest_opprof.runner.replicas.main import LATE_PATH
 from pytest_opprof.runner.replicas.process import Launch
 
+#: What keeps the two sides' builds apart. These hold even if a conftest.py sets them.
+_EXTENSIONS_VARIABLE, _COMPILE_TAG_VARIABLE = "TORCH_EXTENSIONS_DIR", "TORCH_COMPILE_CACHE_KEY_TAG"
+
 
 def describe_old_launch(
-    this: Launch, roots: Roots, rootdir: Path, scratch: Path, python: str | None = None
+    this: Launch,
+    roots: Roots,
+    rootdir: Path,
+    scratch: Path,
+    builds: Path,
+    python: str | None = None,
 ) -> Launch:
+    """`builds` is a folder for C++ extensions, with a name that only this code has."""
+    # Outside the project, a relative path would lead the old code to the user's files.
+    cwd = roots.counterpart(this.cwd) if roots.this != roots.other else this.cwd
+
     def translate_argument(argument: str) -> str:
         option, equals, value = (
             argument.partition("=") if argument[:1] == "-" else ("", "", argument)
         )
         path, colons, test = value.partition("::")
+        if not (cwd and cwd.is_dir()) and path and os.path.exists(this.cwd / path):
+            path = os.path.abspath(this.cwd / path)
         return option + equals + roots.translate(path) + colons + test
 
     start = this.start
-    env = {**this.env, "PYTHONDONTWRITEBYTECODE": "1"}
+    own_variables = {_EXTENSIONS_VARIABLE: str(builds), _COMPILE_TAG_VARIABLE: builds.name}
+    env = {**this.env, **own_variables}
     given = [
         os.path.abspath(this.cwd / one)
         for one in env.get("PYTHONPATH", "").split(os.pathsep)
@@ -42,7 +57,6 @@ def describe_old_launch(
     if given or first:
         own = (roots.translate(one) for one in given if one not in late)
         env["PYTHONPATH"] = os.pathsep.join([*first, *own])
-    cwd = Path(roots.translate(str(this.cwd)))
     own_args = ["-o", f"cache_dir={scratch / 'cache'}"]
     # Or a configuration file above the other side would give its tests other ids.
     if os.path.isdir(other_rootdir := roots.translate(str(rootdir))):
@@ -53,5 +67,8 @@ def describe_old_launch(
         sys_path=[*first, *map(roots.translate, sys_path)],
         files=[roots.translate(file) for file in start.files],
         roots=roots,
+        variables=own_variables,
     )
-    return Launch(python or this.python, cwd if cwd.is_dir() else Path(roots.other), env, start)
+    return Launch(
+        python or this.python, cwd if cwd and cwd.is_dir() else Path(roots.other), env, start
+    )

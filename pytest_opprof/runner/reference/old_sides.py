@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from importlib.machinery import all_suffixes
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from pytest_opprof.git.reading import GitError
-from pytest_opprof.git.unpack import unpack_commit
+from pytest_opprof.git.unpack import place_in, unpack_commit
 from pytest_opprof.runner.config.settings import Settings
 from pytest_opprof.runner.reference.against import check_other_side
 from pytest_opprof.runner.reference.baseline_code import BaselineCode
-from pytest_opprof.runner.reference.checkout import share_data_and_builds
+from pytest_opprof.runner.reference.cache import claim_build_folder
+from pytest_opprof.runner.reference.checkout import Supplied, supply_checkout
 from pytest_opprof.runner.reference.installed import Copy
 from pytest_opprof.runner.reference.launch import describe_old_launch
 from pytest_opprof.runner.reference.packages import Overrides, PackageError, provide_versions
@@ -22,6 +26,7 @@ from pytest_opprof.runner.reference.project import (
     Listing,
     Project,
     changed_native_file,
+    digest,
     scan_below,
 )
 from pytest_opprof.runner.reference.redirect import Roots
@@ -38,8 +43,16 @@ class CannotRun(Exception):
 
 class OldSides:
     def __init__(
-        self, config: pytest.Config, pool: Pool, project: Project | None, copies: Sequence[Copy]
+        self,
+        config: pytest.Config,
+        pool: Pool,
+        project: Project | None,
+        copies: Sequence[Copy],
+        shared: Sequence[Path],
     ) -> None:
+        self._shared = shared
+        self._claims = ExitStack()
+        config.add_cleanup(self._claims.close)
         self._config = config
         self._pool = pool
         self._project = project
@@ -54,20 +67,25 @@ class OldSides:
         if project is None or Path(project.root) != against.root:
             project = scan_below(against.root)
         theirs: Listing | None = None
+        supplied = Supplied()
         try:
-            scratch = self._pool.folder
-            folder = against.folder or scratch / "other" / against.root.name
+            folder = against.folder or place_in(self._pool.folder / "other", against.root)
             if against.commit:
                 unpack_commit(against.root, against.commit, folder)
-                if project and project.has_git:
-                    theirs = project.at(against.commit)
-                    self._share(project, folder, with_copies=python is None)
+                has_git = project and project.has_git
+                theirs = project.at(against.commit) if project and has_git else None
+                files = project.files if project else {}
+                supplied = self._supply(against.root, folder, files, with_copies=python is None)
             elif folder != against.root and (other := scan_below(folder)):
                 theirs = other.files
         except (GitError, OSError) as error:
             raise pytest.UsageError(f"could not unpack {settings.against}: {error}") from None
         native = changed_native_file(theirs, project.files) if project and theirs else None
-        self._add(_OTHER_SIDE, against.root, folder, project, against.overrides, python, native)
+        roots = self._roots(against.root, folder, project, python)
+        roots = replace(
+            roots, changed_native_file=native, overrides=against.overrides, supplied=supplied
+        )
+        self._add(_OTHER_SIDE, roots, digest(theirs or (project.files if project else {})), python)
         return _OTHER_SIDE
 
     def restore(self, versions: Mapping[str, str]) -> Overrides | PackageError:
@@ -85,40 +103,32 @@ class OldSides:
             raise CannotRun("this worker does not have the repository")
         root, side = Path(project.root), f"code {code.key} with {sorted(overrides.values())}"
         if side not in self._pool.launches:
-            folder = root if code.same else self._unpack(code, project)
-            self._add(side, root, folder, project, overrides)
+            folder, supplied = (root, Supplied()) if code.same else self._unpack(code, project)
+            roots = self._roots(root, folder, project)
+            self._add(side, replace(roots, overrides=overrides, supplied=supplied), code.key)
         self._recent = [side, *(one for one in self._recent if one != side)]
         self._pool.stop(lambda slot: slot[0] in self._recent[_MOST_ALIVE:])
         return side
 
-    def _unpack(self, code: BaselineCode, project: Project) -> Path:
+    def _unpack(self, code: BaselineCode, project: Project) -> tuple[Path, Supplied]:
         root = Path(project.root)
         try:
-            folder = Path(tempfile.mkdtemp(dir=self._pool.folder), root.name)
+            folder = place_in(Path(tempfile.mkdtemp(dir=self._pool.folder)), root)
             if code.snapshot:
                 code.snapshot.unpack(root, folder)
             elif code.commit:
                 unpack_commit(root, code.commit, folder)
-            self._share(project, folder, with_copies=True)
+            return folder, self._supply(root, folder, project.files, with_copies=True)
         except (GitError, OSError) as error:
             raise CannotRun(f"it could not be unpacked ({error})") from None
-        return folder
 
-    def _share(self, project: Project, folder: Path, *, with_copies: bool) -> None:
-        for copy in self._copies if with_copies else ():
-            share_data_and_builds(copy.path, copy.source, folder, project.files)
-        share_data_and_builds(Path(project.root), ".", folder, project.files)
+    def _supply(self, root: Path, folder: Path, files: Listing, *, with_copies: bool) -> Supplied:
+        installed = {copy.path: copy.source for copy in self._copies if with_copies}
+        return supply_checkout(root, folder, files, self._shared, installed)
 
-    def _add(
-        self,
-        side: str,
-        root: Path,
-        folder: Path,
-        project: Project | None,
-        overrides: Overrides,
-        python: str | None = None,
-        native: str | None = None,
-    ) -> None:
+    def _roots(
+        self, root: Path, folder: Path, project: Project | None, python: str | None = None
+    ) -> Roots:
         installed, modules = {}, None
         if project and self._project:
             importable = tuple(all_suffixes())
@@ -130,8 +140,13 @@ class OldSides:
                 for path, source in sources.items()
                 if python is None and source.is_relative_to(root)
             }
-        roots = Roots(str(root), str(folder), python is None, installed, modules, native, overrides)
-        this, pool = self._pool.launches[THIS_SIDE], self._pool
+        return Roots(str(root), str(folder), python is None, installed, modules)
+
+    def _add(self, side: str, roots: Roots, code: str, python: str | None = None) -> None:
+        """`code` is a digest of the side's files."""
+        pool, identity = self._pool, ascii((code, sorted(roots.overrides.values()), python))
+        key = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        builds = claim_build_folder(self._config, key, self._claims) or pool.folder / key
         pool.launches[side] = describe_old_launch(
-            this, roots, self._config.rootpath, pool.folder, python
+            pool.launches[THIS_SIDE], roots, self._config.rootpath, pool.folder, builds, python
         )

@@ -17,6 +17,7 @@ import pytest
 from packaging.utils import canonicalize_name
 
 from pytest_opprof.runner.config.settings import PIN
+from pytest_opprof.runner.reference.cache import PACKAGES
 from pytest_opprof.runner.reference.installed import top_level_names
 
 #: Each module to import from another version, and the folder that holds it.
@@ -54,8 +55,9 @@ def _install(config: pytest.Config, pin: str) -> Path:
     if not hasattr(config, "cache"):
         raise PackageError(f"{pin} needs pytest's cache; run without -p no:cacheprovider")
     try:
-        home = config.cache.mkdir("opprof-packages") / sys.implementation.cache_tag / pin.lower()
+        home = config.cache.mkdir(PACKAGES) / sys.implementation.cache_tag / pin.lower()
         home.mkdir(parents=True, exist_ok=True)
+        home.touch()
         folder = home / "site-packages"  # by that name, its code is known to be a library's
         # A draft, so that an installation that was cut short is not found.
         with filelock.FileLock(home / "lock"), tempfile.TemporaryDirectory(dir=home) as scratch:

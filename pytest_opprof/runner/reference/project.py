@@ -99,6 +99,10 @@ def changed_native_file(old: Listing, new: Listing) -> str | None:
     return min((name for name in native if old.get(name) != new.get(name)), default=None)
 
 
+def is_environment(folder: Path) -> bool:
+    return any(os.path.exists(folder / mark) for mark in _ENVIRONMENT_MARKS)
+
+
 def _repository_of(rootdir: Path) -> Path | None:
     """None also for a folder that its repository ignores, such as a copy under build/."""
     try:
@@ -150,7 +154,7 @@ def _walk(root: Path) -> Iterator[str]:
                 "and ignore the data"
             )
         below = Path(folder).relative_to(root)
-        if below.parts and any(mark in folders or mark in names for mark in _ENVIRONMENT_MARKS):
+        if below.parts and is_environment(Path(folder)):
             folders.clear()
             continue
         skipped = {*CACHES, "site-packages", "node_modules", *(() if below.parts else ["build"])}

@@ -17,8 +17,12 @@ from types import ModuleType
 
 from msgspec import Struct
 
+from pytest_opprof.runner.reference.cache import BUILDS
+from pytest_opprof.runner.reference.checkout import Supplied
+
 _OURS = Path(__file__).resolve().parents[2]
-_INSTALLED = {"site-packages", "dist-packages"}
+_INSTALLED = {"site-packages", "dist-packages", BUILDS}
+_FOR_CHILDREN = Path(__file__).with_name("for_children")
 
 
 class Roots(Struct, frozen=True):
@@ -29,6 +33,7 @@ class Roots(Struct, frozen=True):
     modules: frozenset[str] | None = None  # the project's own; any other is a build product
     changed_native_file: str | None = None
     overrides: dict[str, str] = {}  # the folder of each package that has another version there
+    supplied: Supplied = Supplied()
 
     def counterpart(self, path: str | Path) -> Path | None:
         """The other side's version of one of this side's files; None for any other file."""
@@ -40,7 +45,8 @@ class Roots(Struct, frozen=True):
         return not (relative is None or self.modules is None or relative.as_posix() in self.modules)
 
     def relative(self, path: str | Path) -> Path | None:
-        if self.this == self.other or (real := _real(os.path.abspath(path))).is_relative_to(_OURS):
+        real = _real(os.path.abspath(path))
+        if self.this == self.other or real.is_relative_to(_OURS):
             return None
         this, other = Path(self.this), Path(self.other)
         for copy, source in self.installed.items():
@@ -126,21 +132,33 @@ class Redirect:
             loaded |= {
                 Path(f).name: f for f in ops.loaded_libraries if Path(f).name not in self._checked
             }
+        other, builds = self._roots.other + os.sep, self._roots.supplied.builds
         for name, file in loaded.items():
-            if (
-                isinstance(file, str)
-                and os.path.isabs(file)
-                and (place := self._roots.relative(file))
-            ):
+            if not (isinstance(file, str) and os.path.isabs(file)):
+                continue
+            if place := self._roots.relative(file):
                 self._found.append((f"{name} ({place.as_posix()})", self._roots.is_built(file)))
+            elif (copy := file.removeprefix(other).replace(os.sep, "/")) in builds:
+                self._found.append((f"{name} ({copy})", True))
         self._checked |= loaded.keys()
         return self._found
 
     def _built_on_this_side(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        """For a checkout of the user's own, into which nothing is linked."""
+        """For a checkout of the user's own, into which nothing is copied."""
         folders = [one for folder in path or sys.path for one in self._roots.on_this_side(folder)]
         spec = PathFinder.find_spec(name, folders)
         return spec if spec and spec.origin and self._roots.is_built(spec.origin) else None
+
+
+def redirect_children(roots: Roots | None) -> None:
+    """Does the same for any Python that a step starts. Without `roots` it only costs as much."""
+    places = os.environ.get("OPPROF_CHILD_IMPORTS", "").splitlines()
+    if roots and roots.this != roots.other:
+        for this, source in {**roots.installed, roots.this: "."}.items():
+            places += [this, str(Path(roots.other, source))]
+    os.environ["OPPROF_CHILD_IMPORTS"] = "\n".join(places)
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([str(_FOR_CHILDREN), *given]))
 
 
 @functools.cache

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import filelock
 import msgspec
 from msgspec import Struct
 
 from pytest_opprof.git.reading import find_commit
-from pytest_opprof.git.unpack import unpack_commit
-from pytest_opprof.runner.reference.checkout import link
+from pytest_opprof.git.unpack import make_real_folder, unpack_commit
 from pytest_opprof.runner.reference.project import LARGEST_SOURCE_BYTES, Listing, Project, digest
 
 
@@ -20,6 +23,7 @@ class Snapshot(Struct):
     base: str | None  # a commit
     changed: Listing
     deleted: list[str]
+    baselines: list[str] = []  # the folders that were updated from this code
 
     def listing(self, project: Project) -> Listing:
         files = (project.at(self.base) if self.base else {}) | self.changed
@@ -30,27 +34,55 @@ class Snapshot(Struct):
         if self.base:
             unpack_commit(root, self.base, target)
         for path in (*self.deleted, *self.changed):
+            make_real_folder(target, (target / path).parent)
             (target / path).unlink(missing_ok=True)
         for path, blob in self.changed.items():
-            (target / path).parent.mkdir(parents=True, exist_ok=True)
             if (content := Path(self.folder, blob)).exists():
                 shutil.copy(content, target / path)
-            else:  # too large to be source
-                link(root / path, target / path)
+            elif (root / path).exists():  # too large to be source, so it is treated as data
+                (target / path).symlink_to(root / path)
 
 
-def save_snapshot(project: Project, folder: Path) -> None:
-    root = Path(project.root)
+@contextmanager
+def keeping_snapshot(project: Project, folder: Path, baselines: Path) -> Iterator[None]:
+    """Saves it, and keeps other runs from pruning it before its baselines are written."""
+    folder.chmod(0o700)  # the files may be private
+    root, code = Path(project.root), digest(project.files)
     base = find_commit(root, "HEAD") if project.has_git else None
     committed = project.at(base) if base else {}
     changed = {path: blob for path, blob in project.files.items() if committed.get(path) != blob}
-    for path, blob in changed.items():
-        source = root / path
-        if source.is_file() and source.stat().st_size <= LARGEST_SOURCE_BYTES:
-            shutil.copyfile(source, folder / blob)
-    snapshot = Snapshot("", base, changed, sorted(committed.keys() - project.files.keys()))
-    # Last, so that a snapshot that was cut short is not found.
-    (folder / f"{digest(project.files)}.json").write_text(json.dumps(msgspec.to_builtins(snapshot)))
+    earlier = load_snapshot(folder, code)
+    users = sorted({str(baselines), *(earlier.baselines if earlier else ())})
+    snapshot = Snapshot("", base, changed, sorted(committed.keys() - project.files.keys()), users)
+    with filelock.FileLock(folder / f"{os.getpid()}.lock"):
+        for path, blob in changed.items():
+            source = root / path
+            if source.is_file() and source.stat().st_size <= LARGEST_SOURCE_BYTES:
+                shutil.copyfile(source, folder / blob)
+                (folder / blob).chmod(0o600 | source.stat().st_mode & 0o100)
+        # Last, so that a snapshot that was cut short is not found.
+        (folder / f"{code}.json").write_text(json.dumps(msgspec.to_builtins(snapshot)))
+        yield
+
+
+def prune_snapshots(folder: Path, baselines: Path, codes_in: Callable[[Path], set[str]]) -> None:
+    """Removes the copies that no baseline stands for. It waits for a time when no update runs."""
+    for lock in folder.glob("*.lock"):
+        try:
+            with filelock.FileLock(lock, blocking=False):
+                lock.unlink(missing_ok=True)
+        except filelock.Timeout:
+            return
+    needed: set[str] = set()
+    for file in folder.glob("*.json"):
+        snapshot = load_snapshot(folder, file.stem)
+        users = [baselines, *map(Path, snapshot.baselines)] if snapshot else []
+        if snapshot and any(file.stem in codes_in(one) for one in users):
+            needed |= {file.name, *snapshot.changed.values()}
+    for file in folder.iterdir():
+        if file.name not in needed:
+            with suppress(OSError):
+                file.unlink()
 
 
 def load_snapshot(folder: Path, code: str) -> Snapshot | None:

@@ -20,10 +20,10 @@ from pytest_opprof.model.bisect_order import FINDINGS, ORDER_VARIABLE, REFUSAL, 
 from pytest_opprof.runner.api.fixture import MEASURERS
 from pytest_opprof.runner.ids import stable_id
 from pytest_opprof.runner.outcome import ATTRIBUTE, Outcome
-from pytest_opprof.runner.reference.checkout import share_data_and_builds
+from pytest_opprof.runner.reference.checkout import PlaceholderWatch, describe_miss, supply_checkout
 from pytest_opprof.runner.reference.installed import find_copies
 from pytest_opprof.runner.reference.project import changed_native_file, scan_project
-from pytest_opprof.runner.reference.redirect import Redirect, Roots
+from pytest_opprof.runner.reference.redirect import Redirect, Roots, redirect_children
 from pytest_opprof.runner.replicas.startup import HeldCollections
 
 _ROOTS = "roots.json"
@@ -43,7 +43,10 @@ def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
     sys.meta_path.insert(0, redirect)
     # A package that the work tree no longer has is then found as well.
     sys.path[:] = map(roots.translate, sys.path)
-    pluginmanager.register(_Unpacked(order, file.parent, folder, redirect), "opprof-unpacked")
+    redirect_children(roots)
+    pluginmanager.register(watch := PlaceholderWatch(folder, roots.supplied), "opprof-placeholders")
+    unpacked = _Unpacked(order, file.parent, folder, redirect, watch)
+    pluginmanager.register(unpacked, "opprof-unpacked")
 
 
 def _prepare(order: Order, folder: Path) -> None:
@@ -53,9 +56,8 @@ def _prepare(order: Order, folder: Path) -> None:
         e for e in sys.path if not any(map(Path(e).resolve().is_relative_to, order.commits))
     )
     copies = find_copies(root, project.files, elsewhere)
-    for copy in copies:
-        share_data_and_builds(copy.path, copy.source, folder, project.files)
-    share_data_and_builds(root, ".", folder, project.files)
+    installed = {copy.path: copy.source for copy in copies}
+    supplied = supply_checkout(root, folder, project.files, map(Path, order.shared), installed)
     importable = tuple(all_suffixes())
     roots = Roots(
         str(root),
@@ -65,12 +67,21 @@ def _prepare(order: Order, folder: Path) -> None:
         changed_native_file=changed_native_file(
             project.at(order.commits[str(folder)]), project.files
         ),
+        supplied=supplied,
     )
     folder.with_name(_ROOTS).write_bytes(msgspec.json.encode(roots))
 
 
 class _Unpacked:
-    def __init__(self, order: Order, scratch: Path, folder: Path, redirect: Redirect) -> None:
+    def __init__(
+        self,
+        order: Order,
+        scratch: Path,
+        folder: Path,
+        redirect: Redirect,
+        placeholders: PlaceholderWatch,
+    ) -> None:
+        self._placeholders = placeholders
         self._order = order
         self._scratch = scratch
         self._folder = folder
@@ -101,6 +112,14 @@ class _Unpacked:
             self._refuse(f"it imported {leak} from the work tree, and not from the commit")
         elif stale := self._redirect.stale_build():
             self._refuse(f"it loaded {stale}, which was built from other native source")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            if missed := self._placeholders.missed:
+                self._refuse(f"it {describe_miss(missed)}")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:

@@ -8,10 +8,12 @@ import sys
 from collections.abc import Sequence
 
 import pytest
+from msgspec.structs import replace
 
 from pytest_opprof.runner.config.settings import Settings
 from pytest_opprof.runner.replicas.process import Launch
 from pytest_opprof.runner.replicas.protocol import Start
+from pytest_opprof.runner.startup import note_startup, starting_variables
 
 # glibc's small-block caches keep a freed tensor from merging with its padding, so some processes
 # cycle through twice as much memory as others. This can be set only as a process starts, so it
@@ -24,7 +26,6 @@ _FEWEST_TESTS_TO_PRELOAD = 10
 def describe_launch(
     config: pytest.Config, settings: Settings, items: Sequence[pytest.Item]
 ) -> Launch:
-    """Call before any test runs, since tests change the environment and the path."""
     seed = getattr(config.option, "randomly_seed", None)
     # Spelt out, since old code may be from before the project's configuration had them.
     plugin = config.pluginmanager.get_name(sys.modules["pytest_opprof.plugin"])
@@ -35,7 +36,7 @@ def describe_launch(
         options |= {name: config.getoption(name, None) for name in switches}
     start = Start(
         args=[*own_args, *map(os.fspath, config.invocation_params.args)],
-        sys_path=[os.fspath(entry) for entry in sys.path],
+        sys_path=note_startup(config).sys_path,
         files=sorted({str(item.path) for item in items}),
         temp_dir="",
         defaults=settings.defaults,
@@ -44,9 +45,11 @@ def describe_launch(
         preload=len(items) >= _FEWEST_TESTS_TO_PRELOAD,
     )
     # pytest-cov's variables would switch coverage on in the replica.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("COV_CORE_", "COVERAGE_PROC"))}
+    variables = starting_variables(config)
+    env = {k: v for k, v in variables.items() if not k.startswith(("COV_CORE_", "COVERAGE_PROC"))}
     return Launch(sys.executable, config.invocation_params.dir, env, start)
 
 
 def for_pairs(launch: Launch) -> Launch:
-    return dataclasses.replace(launch, env={"GLIBC_TUNABLES": _REUSE_FREED_BLOCKS, **launch.env})
+    env = {"GLIBC_TUNABLES": _REUSE_FREED_BLOCKS, **launch.env}
+    return dataclasses.replace(launch, env=env, start=replace(launch.start, in_pairs=True))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 from pytest_opprof.record.explain.code import UserCode
 from pytest_opprof.record.profiler.guard import ProfilerGuard
 from pytest_opprof.record.recorder import Recorder
-from pytest_opprof.record.steady import pinned_to
+from pytest_opprof.record.steady import move_to_core
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.timing.pacing import Pacer
 from pytest_opprof.runner.config.marker import Options
@@ -50,7 +49,9 @@ class ReplicaMeasurer(Measurer):
         self, start: Start, request: Run, host: UnderParent, wait: Callable[[Waiting], object]
     ) -> None:
         """`wait` tells the parent that this side is ready, and returns its answer."""
-        super().__init__(request.test, host, start.defaults, work_only=start.work_only)
+        super().__init__(
+            request.test, host, start.defaults, work_only=start.work_only or request.untimed
+        )
         self._request = request
         self._packages = host.packages
         self._asked = {asked.name: asked for asked in request.measurements}
@@ -67,7 +68,7 @@ class ReplicaMeasurer(Measurer):
         named = options.plan.device
         plan = dataclasses.replace(
             options.plan,
-            device=named if named and named.startswith(asked.device) else asked.device,
+            device=named if named and named.startswith(asked.device or "cpu") else asked.device,
             threads=asked.threads,
             cold_cache=asked.cold_cache,
             profiler=options.plan.without_handlers().profiler,  # they have run in the parent
@@ -111,13 +112,13 @@ class ReplicaMeasurer(Measurer):
             yield from pacer.run()
             return
         timer = pacer.timers[0]
-        with ExitStack() as stack:
-            waiting = Waiting(timer.batch)
-            while isinstance(turn := self._wait(waiting), Turn):
-                if not waiting.step_us and asked.threads == 1:
-                    stack.enter_context(pinned_to(turn.core))
-                timer.batch = turn.batch
-                yield from pacer.turn(rewarm=not asked.uneven)
-                waiting = Waiting(timer.batch, timer.rounds[-1].net_us)
+        waiting = Waiting(timer.batch)
+        while isinstance(turn := self._wait(waiting), Turn):
+            if asked.threads == 1:
+                move_to_core(turn.core)
+            timer.batch = turn.batch
+            yield from pacer.turn(rewarm=not asked.uneven or bool(timer.prefetching))
+            last = timer.rounds[-1]
+            waiting = Waiting(last.batch, last.net_us)
         if isinstance(turn, Finish) and turn.time_alone:
             yield from pacer.run()

@@ -21,7 +21,7 @@ _CONTROL_GROUPS = (
 def process_bytes(works: Iterable[Work]) -> int:
     """What another process needs for this test: as much as this one holds, and a step's peak."""
     peaks = (work.median("peak_bytes") or 0 for work in works if not work.kernels)
-    return (resident_bytes() or 0) + max(peaks, default=0)
+    return resident_bytes() + max(peaks, default=0)
 
 
 def available_bytes(root: Path = Path("/")) -> float:

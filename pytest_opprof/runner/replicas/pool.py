@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import random
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +23,7 @@ ALONE = "alone"  # this checkout, started as pytest was, for samples that are st
 THIS_SIDE = "this side"  # this checkout, started as an old side is, for pairs
 
 _LEAST_START_S = 60
+_FAILED_STARTS = 3  # in a row, after which a side is given up; one or two may be an accident
 
 
 class Pool:
@@ -30,7 +34,9 @@ class Pool:
         self.process_bytes = 0
         self._no_room = ""
         self._replicas: dict[Slot, Replica] = {}
-        self._cannot_start: dict[str, str] = {}
+        self._cannot_start: dict[str, str] = {}  # by side, why its last start failed
+        self._failed_starts: Counter[str] = Counter()
+        self._first_seed = random.Random().randrange(1 << 30)
         self._started = 0
         self._temp_root = tempfile.gettempdir()
         self._folder: Path | None = None
@@ -54,7 +60,14 @@ class Pool:
 
     def start(self, slots: Sequence[Slot], timeout_s: float) -> None:
         """Starts those that are missing, and waits, so that none starts up while another times."""
-        missing = [s for s in slots if s not in self._replicas and s[0] not in self._cannot_start]
+        for _ in range(2):
+            self._start_missing(slots, timeout_s)
+
+    def _start_missing(self, slots: Sequence[Slot], timeout_s: float) -> None:
+        wanted = (slot for slot in slots if self._failed_starts[slot[0]] < _FAILED_STARTS)
+        missing = [slot for slot in wanted if slot not in self._replicas]
+        if not missing:
+            return
         missing = missing[: self._make_room(len(missing), keep=slots)]
         at_once = os.cpu_count() or 1
         for first in range(0, len(missing), at_once):
@@ -66,9 +79,14 @@ class Pool:
                     try:
                         self._replicas[slot].receive(max(timeout_s, _LEAST_START_S))
                     except ReplicaError as error:
-                        # It would fail the same way for every later test.
-                        self._cannot_start[slot[0]] = f"{error} while starting"
+                        self._note_failed_start(slot, f"{error} while starting")
                         self._discard(slot, wait=False)
+                    else:
+                        del self._failed_starts[slot[0]]
+
+    def _note_failed_start(self, slot: Slot, why: str) -> None:
+        self._failed_starts[slot[0]] += 1
+        self._cannot_start[slot[0]] = why
 
     @contextmanager
     def using(self, slots: Sequence[Slot]) -> Iterator[None]:
@@ -86,7 +104,8 @@ class Pool:
     def ask(self, slot: Slot, request: Request, timeout_s: float) -> Reply:
         """Of one that `start` was given. If it cannot answer, the reply says what became of it."""
         if slot not in self._replicas:
-            return Done(lost=self._cannot_start.get(slot[0], self._no_room))
+            failed = self._failed_starts[slot[0]]
+            return Done(lost=self._cannot_start[slot[0]] if failed else self._no_room)
         try:
             with self.using([slot]):
                 self._replicas[slot].send(request)
@@ -126,10 +145,15 @@ class Pool:
 
     def _spawn(self, slot: Slot) -> None:
         self._started += 1
+        launch = self.launches[slot[0]]
+        if not launch.env.get("PYTHONHASHSEED", "").isdecimal():
+            # By its number, so that sets have one order within a pair, and another in the next.
+            env = {**launch.env, "PYTHONHASHSEED": str(self._first_seed + slot[1])}
+            launch = dataclasses.replace(launch, env=env)
         try:
-            replica = Replica(self.launches[slot[0]], self.folder / f"replica-{self._started}")
+            replica = Replica(launch, self.folder / f"replica-{self._started}")
         except OSError as error:
-            self._cannot_start[slot[0]] = f"a replica could not be started: {error}"
+            self._note_failed_start(slot, f"a replica could not be started: {error}")
         else:
             self._replicas[slot] = replica
             self._tell_janitor(f"+{replica.pid}")

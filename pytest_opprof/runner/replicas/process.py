@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import psutil
 from msgspec.structs import replace
 
 from pytest_opprof.runner.replicas import protocol
@@ -66,6 +67,8 @@ class Replica:
         try:
             reply = self._replies.get(timeout=min(timeout_s, threading.TIMEOUT_MAX))
         except queue.Empty:
+            if self._is_building():
+                return self.receive(timeout_s)
             raise ReplicaError(
                 f"a replica hung for {timeout_s:.0f} s (--opprof-replica-timeout allows more)"
             ) from None
@@ -96,6 +99,13 @@ class Replica:
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):
             self._process.stdin.close()
+
+    def _is_building(self) -> bool:
+        """The old side builds its own C++ extensions, which this side may have found built."""
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(self.pid).children(recursive=True)
+            return any(child.name().startswith("ninja") for child in children)
+        return False
 
     def _read(self) -> None:
         assert self._process.stdout is not None

@@ -26,6 +26,8 @@ class Start(Struct):
     options: dict[str, Any] = {}  # pytest options to set, such as another plugin's seed
     preload: bool = False  # import now what some test is likely to import later
     roots: Roots | None = None  # on the other side of a paired run
+    variables: dict[str, str] = {}  # to set again, whatever the project's conftest.py has set
+    in_pairs: bool = False
 
 
 class MeasurementRequest(Struct):
@@ -33,7 +35,7 @@ class MeasurementRequest(Struct):
 
     name: str | None
     figures: dict[str, Any]  # for the test to read, so that the replica need not profile
-    device: str
+    device: str | None  # None to find it anew
     threads: int | None
     cold_cache: bool
     warm_steps: int | None
@@ -47,6 +49,8 @@ class Run(Struct, tag=True):
     profile: bool = False
     thorough: bool = False  # find lines, and count what a few steps on one thread do not show
     in_turns: bool = False  # wait for a Turn before each round
+    untimed: bool = False
+    seed: int | None = None  # for random numbers, so that both sides of a pair get the same data
 
 
 class Turn(Struct, tag=True):
@@ -81,6 +85,7 @@ class Done(Struct, tag=True):
     absent: bool = False  # there is no such test
     leak: str | None = None  # a module that came from the wrong side
     stale_build: str | None = None  # one that was built from the other side's native source
+    missed: str | None = None  # a file that was too large to copy, and that the code looked for
 
 
 Request = Run | Turn | Finish | Stop

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Generator
 from contextlib import closing
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import pytest
@@ -15,10 +16,12 @@ from _pytest.runner import runtestprotocol
 from pytest_opprof.runner.api.body import measured_body
 from pytest_opprof.runner.api.fixture import MEASURERS
 from pytest_opprof.runner.ids import stable_id
-from pytest_opprof.runner.reference.redirect import Redirect
+from pytest_opprof.runner.reference.checkout import PlaceholderWatch, Supplied
+from pytest_opprof.runner.reference.redirect import Redirect, redirect_children
 from pytest_opprof.runner.replicas import protocol
 from pytest_opprof.runner.replicas.protocol import Done, Ready, Request, Run, Start, Waiting
 from pytest_opprof.runner.replicas.startup import HeldCollections
+from pytest_opprof.runner.startup import leave_results_alone
 
 if TYPE_CHECKING:
     from pytest_opprof.runner.worker.measurer import Measurer
@@ -66,7 +69,10 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> int:
     sys.path[:] = [*start.sys_path, *own_libraries]
     # Our package is imported already, which pytest would warn about.
     args = ["-W", "ignore::pytest.PytestAssertRewriteWarning", *start.args]
-    return pytest.main(args, plugins=[_Session(start, requests, replies)])
+    if start.in_pairs:
+        redirect_children(start.roots)
+    session = _Session(start, requests, replies)
+    return pytest.main(args, plugins=[session, session.placeholders])
 
 
 class _Session:
@@ -78,13 +84,19 @@ class _Session:
         self._redirect = Redirect(start.roots) if start.roots else None
         if self._redirect:
             sys.meta_path.insert(0, self._redirect)
+        other, supplied = (
+            (start.roots.other, start.roots.supplied) if start.roots else ("", Supplied())
+        )
+        self.placeholders = PlaceholderWatch(Path(other), supplied)
+        self._collected: list[pytest.Item] = []
         self._measurer: Measurer | None = None
         self._reports: list[pytest.TestReport] = []
-        self._collection_errors: dict[str, str] = {}
+        self._not_collected: dict[str, str] = {}  # why, by file or folder
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         early_config.known_args_namespace.cov_source = []  # pytest-cov starts this early
+        leave_results_alone(early_config)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -98,33 +110,41 @@ class _Session:
         return (yield)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
+        os.environ.update(self._start.variables)
         for name in ("lfplugin", "nfplugin"):  # they would overwrite the parent's cache
             session.config.pluginmanager.set_blocked(name)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            self._collection_errors[report.nodeid] = _gist(report)
+        if not report.passed:
+            self._not_collected[report.nodeid] = _gist(report)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._collected.append(item)  # a plugin that splits the tests among jobs may drop it later
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         # Only now, as in the parent: the project's own set-up may decide which torch is imported.
-        from pytest_opprof.record.compiler.state import preload
+        from pytest_opprof.record.compiler.state import backward_compiled_afresh, preload
         from pytest_opprof.record.devices import release_memory
         from pytest_opprof.record.garbage import GarbageCollector
         from pytest_opprof.record.profiler.guard import ProfilerGuard
+        from pytest_opprof.record.steady import seed_random_numbers
         from pytest_opprof.runner.replicas.measurer import ReplicaMeasurer, UnderParent
 
         if self._start.preload:
             preload()
         self._collections.resume()
         garbage = GarbageCollector()
-        items = {stable_id(item): item for item in session.items}
-        with closing(ProfilerGuard()) as guard:
+        items = {stable_id(item): item for item in (*self._collected, *session.items)}
+        with closing(ProfilerGuard()) as guard, backward_compiled_afresh():
             host = UnderParent(guard, session.config.rootpath)
             protocol.send(self._replies, Ready())
             while isinstance(request := protocol.receive(self._requests, Request), Run):
                 self._measurer = ReplicaMeasurer(self._start, request, host, self._wait)
+                if request.seed is not None:
+                    seed_random_numbers(request.seed)
                 done = self._run(request.test, items.get(request.test))
+                done.missed = self.placeholders.missed
                 self._measurer = None
                 garbage.collect_if_grown()
                 release_memory()
@@ -161,8 +181,9 @@ class _Session:
 
     def _run(self, test: str, item: pytest.Item | None) -> Done:
         if item is None:
-            if error := self._collection_errors.get(test.partition("::")[0]):
-                return Done(failure=f"could not be collected ({error})")
+            for place, error in self._not_collected.items():
+                if place in ("", ".") or test.startswith((f"{place}::", f"{place}/")):
+                    return Done(failure=f"could not be collected ({error})")
             return Done(
                 failure="was not found; its id must be the same in every process", absent=True
             )

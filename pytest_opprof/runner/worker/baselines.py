@@ -10,6 +10,9 @@ from msgspec.structs import replace
 
 from pytest_opprof.judge.evidence import Evidence, Failure
 from pytest_opprof.judge.result import Result
+from pytest_opprof.judge.work_gate import same_work
+from pytest_opprof.model.record import Record, Slot
+from pytest_opprof.record.devices import is_present
 from pytest_opprof.runner.config.settings import Settings
 from pytest_opprof.runner.controller.baseline_server import Baselines
 from pytest_opprof.runner.reference.baseline_code import BaselineCode
@@ -33,6 +36,15 @@ def attach_baseline(
     matches = find_baselines(record, stored, machine, named=settings.machine is not None)
     if error := _unreadable(stored, machine, settings, found=bool(matches)):
         evidence.failures.append(Failure("input", error, fails=True))
+        evidence.has_other_baseline = True
+        return
+    records = (one for file in stored.values() for one in file.records)
+    namesakes = [one for one in records if record.name in (one.name, None)]
+    if evidence.unmeasured_reason:  # then its device and threads are not known for sure
+        evidence.has_other_baseline = bool(namesakes)
+        return
+    if not settings.update and (device := _abandoned_device(pending, namesakes, matches)):
+        evidence.has_other_baseline, evidence.missing = True, left_its_device(device)
         return
     if settings.update:  # it is compared only with the record that it would replace
         matches = [
@@ -45,15 +57,18 @@ def attach_baseline(
         return
 
     @functools.cache
-    def code_of(folder: str) -> BaselineCode:
-        return baselines.code(folder, evidence.test)
+    def code_in(folder: str, slot: Slot) -> BaselineCode:
+        return baselines.code(folder, evidence.test, slot)
+
+    def code_of(match: Match) -> BaselineCode:
+        return code_in(match.folder, match.record.slot)
 
     def newest(match: Match) -> tuple[float, bool]:
-        return code_of(match.folder).changed_at_s, bool(match.record.samples)
+        return code_of(match).changed_at_s, bool(match.record.samples)
 
     match = max(matches, key=newest) if matches[1:] else matches[0]
     baseline = match.record
-    pending.find_commit = lambda: code_of(match.folder).commit
+    pending.find_commit = lambda: code_of(match).commit
     if not (match.same_machine and record.samples):
         work = baseline.work if match.same_machine else baseline.work.without_times()
         baseline = replace(baseline, work=work, samples=[])
@@ -61,10 +76,14 @@ def attach_baseline(
     versions = {name: installed_version(name) for name in baseline.environment.packages}
     now = replace(record.environment, packages=versions)
     evidence.software_changes = now.software_changes(baseline.environment)
-    if not record.samples:
+    other_hardware = bool(now.hardware_changes(baseline.environment)) and not settings.update
+    if not record.samples and not (other_hardware and not same_work(baseline.work, record.work)):
         return
-
-    code, upgrades = code_of(match.folder), now.package_changes(baseline.environment)
+    code, upgrades = code_of(match), now.package_changes(baseline.environment)
+    evidence.old_work_differs = not record.samples  # which no pair will find out
+    evidence.commit_was_edited = bool(code.edited)
+    is_edited = code.edited and not code.snapshot
+    evidence.only_hardware_differs = other_hardware and not (upgrades or is_edited)
     # A trace file's times do not come from the code, so running the old code says nothing.
     evidence.same_code = code.same and not upgrades and not evidence.from_files
     if code.same and not upgrades:
@@ -82,7 +101,29 @@ def attach_baseline(
         evidence.failures.append(Failure("input", f"the baseline's {restored}", fails=True))
     else:
         evidence.old_side, evidence.baseline_commit = "source", code.commit
+        if is_edited:
+            evidence.notes.append(
+                f"{code.edited} was edited between the update and its commit, and the time of "
+                f"that edit was never compared; to be rid of this note, {RECORD_AGAIN}"
+            )
         pending.prepare_old_side = functools.partial(old_sides.for_baseline, code, restored)
+
+
+def left_its_device(device: str) -> str:
+    return (
+        f"the step used to run on {device}, which is here, and now runs on the CPU. If that is "
+        'intended, say so with perf(device="cpu")'
+    )
+
+
+def _abandoned_device(
+    pending: PendingVerdict, namesakes: list[Record], matches: list[Match]
+) -> str | None:
+    record = pending.evidence.record
+    if not pending.fell_to_cpu or any(match.same_machine for match in matches):
+        return None
+    devices = {one.conditions.device for one in namesakes if one.name == record.name} - {"cpu"}
+    return next(filter(is_present, sorted(devices)), None)
 
 
 def advise_on_upgrade(

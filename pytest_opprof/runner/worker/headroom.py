@@ -32,7 +32,7 @@ class HeadroomFinder:
 
     def find(self, measured: Measured, result: Result) -> Headroom | None:
         """Call with the device's lock held. Whatever goes wrong becomes a note."""
-        if result.verdict == "unmeasured" or not measured.trace:
+        if measured.unmeasured_reason or measured.input_error or not measured.trace:
             return None
         if result.wall_us is None:
             return Headroom(notes=["it was not timed; leave out --opprof-work-only"])

@@ -40,6 +40,7 @@ class Measured(Struct):
     figures: dict[str, Any] = {}  # what the test may read
     trace: bytes = b""
     unmeasured_reason: str | None = None
+    device_absent: bool = False
     input_error: str | None = None
     notes: list[str] = []
     from_file: bool = False
@@ -61,8 +62,9 @@ def from_recording(
     )
     measured = Measured(record, recording.lock_name, recording.reference, recording.warm_steps)
     measured.unmeasured_reason, measured.notes = recording.unmeasured_reason, list(recording.notes)
+    measured.device_absent = recording.device_absent
+    measured.files = [file.encode(errors="replace").decode() for file in recording.files]
     if python := recording.python:
-        measured.files = [file.encode(errors="replace").decode() for file in python.files]
         measured.definitions = [one for one in python.definitions if one.filename.isprintable()]
     if recording.cycles and not measured.unmeasured_reason:
         try:
@@ -128,7 +130,7 @@ def _count(measured: Measured, recording: Recording) -> None:
     if python := recording.python:
         work.functions, work.traced_us = _rows(python.functions), python.step_us
         work.counts["python_calls"] = Count(*[python.calls] * 3)
-        work.uncounted = sorted({*work.uncounted, *other_runtimes(python.files)})
+    work.uncounted = sorted({*work.uncounted, *other_runtimes(recording.files)})
     if not recording.has_shapes:
         del work.counts["flops"]
     # DTensor's first call runs each operator at full size too, on tensors that hold no data.

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from pytest_opprof.judge.evidence import Evidence, Failure, Sample
 from pytest_opprof.judge.work_gate import find_mismatch
 from pytest_opprof.model.timing import Pair
+from pytest_opprof.runner.reference.checkout import SHARING_ADVICE, describe_miss
 from pytest_opprof.runner.replicas.protocol import Done, Run
+from pytest_opprof.runner.worker.baselines import left_its_device
 from pytest_opprof.runner.worker.measured import Measured
 from pytest_opprof.runner.worker.pending import PendingVerdict
 from pytest_opprof.store.folder import RECORD_AGAIN
@@ -30,7 +32,9 @@ def from_this_side(one: PendingVerdict, done: Done) -> Sample:
     return Sample(alone=timing, speedup=speedup)
 
 
-def from_old_side(one: PendingVerdict, done: Done, run: Run) -> Sample:
+def from_old_side(
+    one: PendingVerdict, done: Done, run: Run, *, work_varies: bool = False
+) -> Sample:
     evidence = one.evidence
     is_ref, first = evidence.old_side == "ref", not evidence.pairs
     side = "the other side" if is_ref else "the old side"
@@ -47,26 +51,47 @@ def from_old_side(one: PendingVerdict, done: Done, run: Run) -> Sample:
             "Build that side in an environment of its own, and pass --opprof-against-python"
         )
         return Sample(failure=Failure("old side", reason))
+    if done.missed:
+        return Sample(failure=Failure("old side", f"{side} {describe_miss(done.missed)}"))
     if is_ref and first and (done.absent or not (done.measured or done.failure or done.lost)):
         return Sample(missing=f"{side} has no such {'test' if done.absent else 'measurement'}")
     measured, reason = find_measured(one, done)
     if measured is None:
-        return Sample(failure=Failure("old side", f"on {side} {done.lost or reason}"))
-    if first and (mismatch := _other_work(evidence, measured)):
+        reason = f"on {side} {done.lost or reason}"
+        if "No such file" in reason or "FileNotFoundError" in reason:
+            reason += (
+                f". That side has only the project's folder, less its large files. {SHARING_ADVICE}"
+            )
+        return Sample(failure=Failure("old side", reason))
+    if one.fell_to_cpu and (device := measured.record.conditions.device) != "cpu":
+        return Sample(failure=Failure("input", left_its_device(device), fails=True))
+    mismatch = _other_work(evidence, measured) if first else None
+    if mismatch and not (evidence.only_hardware_differs or work_varies):
         return Sample(failure=Failure("old side", mismatch))
     if run.profile:
         one.old_measured = measured
     record = measured.record
     counted = replace(record, samples=[]) if run.thorough else None
-    return Sample(alone=next(iter(record.samples), None), old_record=counted)
+    return Sample(
+        alone=next(iter(record.samples), None), old_record=counted, old_work_differs=bool(mismatch)
+    )
 
 
 def from_both_sides(one: PendingVerdict, this: Done, old: Done, run: Run) -> Sample:
-    ours, theirs = from_this_side(one, this), from_old_side(one, old, run)
+    again = find_measured(one, this)[0]
+    varies = bool(again and find_mismatch(one.evidence.record.work, again.record.work))
+    ours, theirs = from_this_side(one, this), from_old_side(one, old, run, work_varies=varies)
     if ours.alone and theirs.alone:
         pair = Pair(ours.alone, theirs.alone)
-        return replace(ours, alone=None, pair=pair, old_record=theirs.old_record)
-    if ours.failure and ours.failure.no_second_process:
+        return replace(
+            ours,
+            alone=None,
+            pair=pair,
+            old_record=theirs.old_record,
+            old_work_differs=theirs.old_work_differs,
+        )
+    # If this side lacks the test too, the other side's lack of it does not make it new.
+    if ours.failure and (ours.failure.no_second_process or this.absent):
         return ours
     if this.crashed and not (old.lost or old.failure):
         reason = f"{this.lost} on this side, and not with the old code"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,12 @@ from pytest_opprof.runner.replicas.pool import ALONE, THIS_SIDE, Pool
 from pytest_opprof.runner.replicas.protocol import Done, Run
 from pytest_opprof.runner.worker.compiling import Compiling
 from pytest_opprof.runner.worker.pending import PendingVerdict
-from pytest_opprof.runner.worker.replies import from_both_sides, from_old_side, from_this_side
+from pytest_opprof.runner.worker.replies import (
+    find_measured,
+    from_both_sides,
+    from_old_side,
+    from_this_side,
+)
 
 _USUAL_TOLERANCE = 0.1  # sets the turns for a time that has none, or is only reported
 
@@ -28,6 +34,8 @@ def gather_evidence(pending: Sequence[PendingVerdict], sampler: Sampler) -> None
         first, need = needs[0]
         if need.cold_compile:
             first.evidence = first.evidence.add(sampler.take_cold_compile(first, need))
+        elif need.count_only:
+            first.evidence = first.evidence.add(sampler.take_count(first, need))
         elif need.paired:
             first.evidence = first.evidence.add(sampler.take_pair(first, need))
         else:  # one run of the test serves all of its measurements that need this process
@@ -70,19 +78,41 @@ class Sampler:
         # The first pair counts the old side's work. Finding its lines can wait for a suspicion,
         # unless that work is the baseline. Both sides do all of it, or their heaps would differ.
         thorough = len(evidence.pairs) == (0 if evidence.old_side == "ref" else 1)
-        timed = bool(evidence.record.samples)
+        profile, seed = thorough or not evidence.pairs, random.Random().getrandbits(31)
         ours, theirs = (
-            replace(run, profile=thorough or not evidence.pairs, thorough=thorough, in_turns=timed)
-            for run in (self._run([one]), self._run([one], old_side=True))
+            replace(
+                self._run([one], old_side=is_old, profile=profile),
+                thorough=thorough,
+                in_turns=True,
+                seed=seed,
+            )
+            for is_old in (False, True)
         )
-        if not timed:
-            self.pool.start([old], self.timeout_s)
-            done = self.pool.ask(old, theirs, self.timeout_s)
-            assert isinstance(done, Done)
-            return from_old_side(one, done, theirs)
         tolerance = time_tolerance(evidence, one.rules, "time_us") or _USUAL_TOLERANCE
         replies = run_pair(self.pool, {this: ours, old: theirs}, tolerance, self.timeout_s)
         return from_both_sides(one, replies[this], replies[old], theirs)
+
+    def take_count(self, one: PendingVerdict, need: Need) -> Sample:
+        self.say(f"counting {'the old code' if need.paired else 'again'} in another process")
+        try:
+            side = one.prepare_old_side() if need.paired and one.prepare_old_side else ALONE
+        except CannotRun as error:
+            return Sample(failure=Failure("old side", str(error)))
+        slots = [(side, need.number)]
+        if one.evidence.record.conditions.device != "cpu":  # its memory is scarce
+            self.pool.stop(lambda slot: slot not in slots)
+        elif need.number < need.likely:
+            slots.append((side, need.likely))
+        self.pool.start(slots, self.timeout_s)
+        run = replace(
+            self._run([one], old_side=need.paired, profile=True), thorough=True, untimed=True
+        )
+        done = self.pool.ask(slots[0], run, self.timeout_s)
+        assert isinstance(done, Done)
+        if need.paired:
+            return from_old_side(one, done, run)
+        measured, _ = find_measured(one, done)
+        return Sample(recount=measured.record.work) if measured else Sample(cannot_recount=True)
 
     def take_cold_compile(self, one: PendingVerdict, need: Need) -> Sample:
         self.say("compiling with empty caches")
@@ -98,9 +128,13 @@ class Sampler:
         self.say("finding the lines in fused kernels")
         return Compiling(self.pool, one, self.timeout_s).find_kernel_lines(self._run([one]))
 
-    def _run(self, wanted: Sequence[PendingVerdict], *, old_side: bool = False) -> Run:
+    def _run(
+        self, wanted: Sequence[PendingVerdict], *, old_side: bool = False, profile: bool = False
+    ) -> Run:
         requests = [
-            one.request(wanted=any(one is other for other in wanted), old_side=old_side)
+            one.request(
+                wanted=any(one is other for other in wanted), old_side=old_side, profiles=profile
+            )
             for one in self.pending
         ]
-        return Run(self.test, requests)
+        return Run(self.test, requests, profile)

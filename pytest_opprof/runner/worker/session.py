@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import msgspec
 import pytest
 
 from pytest_opprof.judge.verdict import Decision
 from pytest_opprof.record.compiler.frames import keep_records
+from pytest_opprof.record.compiler.state import backward_compiled_afresh
 from pytest_opprof.record.devices import release_memory
 from pytest_opprof.record.garbage import GarbageCollector
 from pytest_opprof.record.profiler.guard import ProfilerGuard
@@ -57,6 +58,8 @@ class WorkerSession:
         self._headroom = HeadroomFinder(self._config, self.say)
         self._garbage = GarbageCollector()
         self.guard = ProfilerGuard()
+        self._settings_of_torch = ExitStack()
+        self._settings_of_torch.enter_context(backward_compiled_afresh())
         # What a replica may have to repeat before it reaches a test: imports and fixtures.
         self._preparation_s = Clock.process_ns() / 1e9
         self._call_began_ns = Clock.wall_ns()
@@ -70,6 +73,7 @@ class WorkerSession:
             self._pool.close()
         finally:
             self.guard.close()
+            self._settings_of_torch.close()
 
     def say(self, phase: str) -> None:
         self._progress.start(self._test)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from pytest_opprof.runner.ranks.launch import find_launch
 from pytest_opprof.runner.reference.edits import find_edits
 from pytest_opprof.runner.reference.installed import find_copies, stale_copy_notes
 from pytest_opprof.runner.reference.old_sides import OldSides
+from pytest_opprof.runner.reference.redirect import Roots
 from pytest_opprof.runner.replicas.launch import describe_launch, for_pairs
 from pytest_opprof.runner.replicas.pool import ALONE, THIS_SIDE, Pool
 from pytest_opprof.runner.worker.baselines import advise_on_upgrade, attach_baseline
@@ -35,6 +37,8 @@ from pytest_opprof.store.folder import WORK_ONLY_FOLDER
 from pytest_opprof.store.machine import machine_key
 
 __tracebackhide__ = True
+
+_HASH_DIGITS = 8  # enough to tell one file's versions apart
 
 
 class Verdicts:
@@ -54,8 +58,11 @@ class Verdicts:
             project = None  # this worker is on another host
         root = Path(project.root if project else self._config.rootpath)
         self._copies = find_copies(root, project.files if project else (), sys.path)
+        self._files = project.files if project else {}
+        installed = {str(copy.path): copy.source for copy in self._copies}
+        self._own_places = Roots(str(root), "", installed=installed)
         self._packages = Packages(copy.path for copy in self._copies)
-        self._old_sides = OldSides(self._config, pool, project, self._copies)
+        self._old_sides = OldSides(self._config, pool, project, self._copies, settings.shared_paths)
         self._other_side = self._old_sides.for_paired_run(settings) if settings.paired else None
         sources = {copy.path: root / copy.source for copy in self._copies}
         self.code = UserCode(self._config.rootpath, sources)
@@ -73,13 +80,12 @@ class Verdicts:
             measured[None] = from_recording(
                 None, options[None].plan, recording, work_only=work_only
             )
-        test = stable_id(item)
         return [
-            self._open(test, measured[name], options[name], unmeasured_reason) for name in measured
+            self._open(item, measured[name], options[name], unmeasured_reason) for name in measured
         ]
 
     def _open(
-        self, test: str, measured: Measured, options: Options, unmeasured_reason: str | None
+        self, item: pytest.Item, measured: Measured, options: Options, unmeasured_reason: str | None
     ) -> PendingVerdict:
         settings, record = self._settings, measured.record
         rules = Rules(
@@ -92,10 +98,12 @@ class Verdicts:
             strict=settings.strict,
         )
         environment = replace(record.environment, packages=self._packages.behind(measured.files))
+        sources = self._sources([str(item.path), *measured.files])
         evidence = Evidence(
-            test=test,
-            record=replace(record, environment=environment),
+            test=stable_id(item),
+            record=replace(record, environment=environment, sources=sources),
             unmeasured_reason=unmeasured_reason or measured.unmeasured_reason,
+            excused=bool(unmeasured_reason or measured.device_absent),
             notes=[*measured.notes, *stale_copy_notes(self._copies, measured.files)],
             from_files=measured.from_file,
         )
@@ -103,7 +111,14 @@ class Verdicts:
             evidence.speedups.append(Pair(record.samples[0], measured.reference))
         if measured.input_error:
             evidence.failures.append(Failure("input", measured.input_error, fails=True))
-        return PendingVerdict(measured, evidence, rules)
+        found_cpu = options.plan.device is None and record.conditions.device == "cpu"
+        return PendingVerdict(measured, evidence, rules, found_cpu and not measured.from_file)
+
+    def _sources(self, files: list[str]) -> dict[str, str]:
+        """The hashes of those that are the project's."""
+        places = (self._own_places.relative(file) for file in files if os.path.isabs(file))
+        paths = {place.as_posix() for place in places if place} & self._files.keys()
+        return {path: self._files[path][:_HASH_DIGITS] for path in sorted(paths)}
 
     def attach_references(self, pending: list[PendingVerdict]) -> None:
         if side := self._other_side:

@@ -13,7 +13,7 @@ from project import Project
 from pytest_opprof.cli import main
 from pytest_opprof.history.series import Point
 from pytest_opprof.history.shifts import find_shifts
-from pytest_opprof.model.record import Conditions, Environment, Record
+from pytest_opprof.model.record import Conditions, Environment, RankWork, Record
 from pytest_opprof.model.timing import Timing
 from pytest_opprof.model.work import Count, Row, Work
 from pytest_opprof.store.folder import Store
@@ -33,7 +33,7 @@ def save(project, test, products=1, time_us=100, machine="linux", folder="baseli
     environment = Environment("Linux", "x86_64", "Xeon", "", "3.11", "2.13.0")
     record = Record(None, Conditions("cpu", 1), environment, work, [Timing([time_us], [0], [0])])
     store = Store(project.path / folder, folder)
-    store.save(machine, f"test_it.py::{test}", [record], None)
+    store.save(machine, f"test_it.py::{test}", [record])
     return store.path(machine, f"test_it.py::{test}")
 
 
@@ -66,6 +66,20 @@ def test_changes_says_what_is_accepted_worst_first(repository, capsys):
     repository.commit()
     assert main(["changes", "HEAD~", "--markdown"]) == 0
     assert "**new** `` test_it.py::comes[`<b>@you`] ``" in capsys.readouterr().out
+
+
+def test_changes_reads_every_rank(repository, capsys):
+    def save_ranks(flops):
+        first, second = (Work({"flops": Count(n, n, n)}) for n in (1000, flops))
+        conditions, others = Conditions("cpu", 1, ranks=2), [RankWork([1], second)]
+        record = Record(None, conditions, Environment(*[""] * 6), first, other_ranks=others)
+        Store(repository.path / "baselines", "").save("linux", "test_it.py::test_step", [record])
+
+    save_ranks(1000)
+    repository.commit()
+    save_ranks(64_000)
+    main(["changes"])
+    assert "on rank 1, FLOPs 1 kFLOP -> 64 kFLOP" in capsys.readouterr().out
 
 
 def test_changes_names_a_damaged_file_and_does_not_call_it_removed(repository, capsys):

@@ -49,8 +49,8 @@ def run(times_s, *, stored_s=(1,), rules=None, **fields):
         ([10], "regressed", 3),
         ([1.22], "inconclusive", 4),
         ([0.4], "improved", 3),
-        ([None], "inconclusive", 1),
-        ([10, None], "inconclusive", 2),
+        ([None], "not_compared", 1),
+        ([10, None], "not_compared", 2),
     ],
 )
 def test_pairs(times_s, verdict, pairs):
@@ -80,7 +80,7 @@ def test_sampling_ends_when_the_old_side_is_lost_part_way():
 
 
 @pytest.mark.parametrize(
-    ("budgets", "verdict"), [({}, "inconclusive"), ({"budget_compile_us": 9e6}, "unmeasured")]
+    ("budgets", "verdict"), [({}, "not_compared"), ({"budget_compile_us": 9e6}, "not_compared")]
 )
 def test_a_run_with_no_further_processes_is_no_quiet_pass(budgets, verdict):
     evidence = Evidence(test="t", record=record(), baseline=record())
@@ -88,7 +88,7 @@ def test_a_run_with_no_further_processes_is_no_quiet_pass(budgets, verdict):
 
 
 def test_a_baseline_without_a_cold_time_is_no_quiet_pass():
-    assert run([1], stored_s=())[0].result.verdict == "inconclusive"
+    assert run([1], stored_s=())[0].result.verdict == "not_compared"
     decision, _ = run([1], stored_s=(), rules={"update": True}, same_code=True)
     assert len(decision.store.work.cold_compiles) == 3
 
@@ -101,7 +101,7 @@ def test_the_baselines_own_code_is_not_compiled_again(rules):
 
 @pytest.mark.parametrize(
     ("times_s", "verdict"),
-    [([1], "unchanged"), ([3, 1], "unchanged"), ([3], "over_budget"), ([None], "unmeasured")],
+    [([1], "unchanged"), ([3, 1], "unchanged"), ([3], "over_budget"), ([None], "not_compared")],
 )
 def test_a_budget_holds_the_cold_time(times_s, verdict):
     rules = {"budgets": {"budget_compile_us": 2e6}, "tolerances": {"compile_us": None}}

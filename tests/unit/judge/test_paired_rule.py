@@ -48,10 +48,20 @@ def test_a_paired_run_has_half_the_tolerance():
     assert verdicts == ["unchanged", "regressed"]
 
 
-@pytest.mark.parametrize(("time_us", "expected"), [(1500, "inconclusive"), (3000, "regressed")])
+@pytest.mark.parametrize(("time_us", "expected"), [(1500, "not_compared"), (3000, "regressed")])
 def test_a_pair_that_nothing_confirms(time_us, expected):
     found = result([STEADY.pairs(time_us)[0], Failure("old side", "it hung")])
     assert (found.verdict, found.reason.endswith("unconfirmed: it hung")) == (expected, True)
+
+
+def test_an_interval_that_is_wholly_past_the_tolerance_fails_however_wide():
+    found = result(STEADY.pairs(2000, 1100, 3500, 1200, 3200, 1500))
+    assert (found.verdict, found.change_interval[0] > 0.1) == ("regressed", True)
+
+
+def test_both_sides_being_far_slower_than_their_stored_time_is_no_pass():
+    pairs = STEADY.pairs(1000)
+    assert judge(STEADY.run(300), [pairs[0].new], pairs).result.verdict == "not_compared"
 
 
 def test_a_regression_stands_although_the_machine_has_slowed_both_sides():

@@ -92,12 +92,13 @@ def test_a_budget_is_about_real_time():
     assert verdict(machine.run(1000), machine.run(1500, core=1.5), rules=rules) == "over_budget"
 
 
-@pytest.mark.parametrize(("time_us", "fails"), [(2000, False), (4000, True)])
-def test_without_confirmation_only_what_is_far_past_noise_fails(time_us, fails):
+@pytest.mark.parametrize(("time_us", "expected"), [(2000, "not_compared"), (4000, "regressed")])
+def test_without_confirmation_only_what_is_far_past_noise_is_regressed(time_us, expected):
     new = [*exactly(time_us), Failure("this side", "a replica hung")]
     budgeted = judge(None, new, rules=Rules(budgets={"budget_us": 1000}))
-    for result in (judge(NOISY, new).result, budgeted.result):
-        assert (result.fails, "unconfirmed: a replica hung" in result.reason) == (fails, True)
+    results = judge(NOISY, new).result, budgeted.result
+    assert [one.verdict for one in results] == [expected, "over_budget"]
+    assert all(one.fails and "unconfirmed: a replica hung" in one.reason for one in results)
 
 
 def test_waiting_for_a_core_is_taken_out_unless_the_step_ran_on_meanwhile():

@@ -8,8 +8,9 @@ from project import STEP
 from pytest_opprof.runner.config.settings import read_settings
 from pytest_opprof.runner.reference import project as project_files
 from pytest_opprof.runner.reference.baseline_code import CodeFinder
-from pytest_opprof.runner.reference.checkout import share_data_and_builds
+from pytest_opprof.runner.reference.checkout import supply_checkout
 from pytest_opprof.runner.reference.installed import find_copies, stale_copy_notes
+from pytest_opprof.store.format import decode
 
 
 @pytest.fixture
@@ -28,7 +29,8 @@ def edit(project, name="model.py"):
 
 def find(project, *args):
     config = project.pytester.parseconfigure("-p", "opprof", *args)
-    return CodeFinder(config, read_settings(config)).find(project.baseline_file())
+    (record,) = decode((file := project.baseline_file()).read_bytes()).measurements
+    return CodeFinder(config, read_settings(config)).find(file, record.slot)
 
 
 def test_the_commit_that_brought_the_baseline_in(recorded):
@@ -117,7 +119,7 @@ def test_a_snapshot_keeps_only_source_that_git_lacks(project, tmp_path, has_git)
     assert not [path for path in snapshot.changed if path.startswith(("env", "weights"))]
     snapshot.unpack(project.path, tmp_path / "old")
     files = project_files.scan_project(project.path).files
-    share_data_and_builds(project.path, ".", tmp_path / "old", files)
+    supply_checkout(project.path, tmp_path / "old", files, (), {})
     assert (tmp_path / "old/model.py").read_text() == before
     names = ("kept.py", "lib/new.py", "weights.pt", "gone.py", "lib/later.py", ".git")
     assert [name for name in names if (tmp_path / "old" / name).exists()] == list(names[:3])

@@ -25,14 +25,22 @@ def test_format_1_opens_whole():
     read = json.loads(msgspec.json.encode(decode(FIRST).measurements))
     for one in read:
         assert (one.pop("other_ranks"), one["conditions"].pop("ranks")) == ([], 1)
+        assert (one.pop("code"), one.pop("sources")) == (None, {})
     assert read == json.loads(FIRST)["measurements"]
 
 
 @pytest.mark.parametrize("name", ["format-2", "format-2-compiled", "format-2-ranks"])
 def test_format_2_opens_whole(name):
     baseline = decode(stored := (FOLDER / f"{name}.json").read_bytes())
-    written = encode(baseline.test, baseline.measurements, baseline.code)
-    assert json.loads(written) == json.loads(stored)
+    written = json.loads(encode(baseline.test, baseline.measurements))
+    (written["code"],) = {one.pop("code") for one in written["measurements"]}
+    assert {len(one.pop("sources")) for one in written["measurements"]} == {0}
+    assert written | {"format": 2} == json.loads(stored)
+
+
+def test_format_3_opens_whole():
+    baseline = decode(stored := (FOLDER / "format-3.json").read_bytes())
+    assert json.loads(encode(baseline.test, baseline.measurements)) == json.loads(stored)
 
 
 def test_rewriting_format_1_loses_nothing():

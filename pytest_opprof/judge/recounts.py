@@ -1,0 +1,56 @@
+"""Is grown work the code's doing? With unseeded data, each process counts something else."""
+
+from __future__ import annotations
+
+import math
+from statistics import fmean, stdev
+
+from pytest_opprof.judge.evidence import Check, Evidence, Rules
+from pytest_opprof.judge.statistics import reach
+from pytest_opprof.judge.work_gate import compare_work
+from pytest_opprof.model.metrics import METRICS
+from pytest_opprof.model.units import format_metric
+from pytest_opprof.model.work import Work
+
+# The compiler's counts depend on what a process has run before, so a recount would differ anyway.
+_DEPEND_ON_DATA = (
+    *("flops", "allocated_bytes", "peak_bytes", "retained_bytes", "host_retained_bytes"),
+    *("syncs", "kernel_count"),
+)
+FEWEST_RECOUNTS = 2  # a count with few possible values often repeats once by chance
+_MOST_RECOUNTS = 5  # with fewer, only a manyfold growth stands out from a spread of some percent
+_TAIL = 1e-4  # for each count of each test, so that a hundred random tests stay quiet
+
+
+def weigh_recounts(check: Check, evidence: Evidence, rules: Rules) -> Check:
+    """`check` says that a count grew in the first process. It is open while a recount is due."""
+    name, taken = check.metric or "", len(evidence.recounts)
+    assert evidence.baseline is not None
+    alone = evidence.from_files or evidence.record.conditions.ranks > 1 or rules.runs == 1
+    if name not in _DEPEND_ON_DATA or alone or rules.update:
+        return check
+    old, may_go_on = evidence.baseline.work, not evidence.cannot_recount
+    counted = [one for one in (evidence.record.work, *evidence.recounts) if name in one.counts]
+    levels = [_level(name, one) for one in counted]
+    if len(set(levels)) == 1:
+        wanted = min(FEWEST_RECOUNTS, (rules.runs or math.inf) - 1)
+        return Check("regressed", name, check.reason, open=may_go_on and taken < wanted)
+    all_grew = all(name in (c.metric for c in compare_work(old, one, rules)) for one in counted)
+    # The baseline is one more draw from the same spread.
+    doubt = reach(stdev(levels) * math.sqrt(1 + 1 / len(levels)), len(levels) - 1, _TAIL)
+    if all_grew and fmean(levels) - doubt > _level(name, old):
+        return check
+    low, high = (format_metric(name, round(one, 2)) for one in (min(levels), max(levels)))
+    reason = (
+        f"{check.reason}, but the same code gave {METRICS[name].words} of {low} to {high} in "
+        f"{len(levels)} runs. Seed its random data within the test, and do not take parameters "
+        "from a set"
+    )
+    return Check(
+        "inconclusive", name, reason, open=may_go_on and all_grew and taken < _MOST_RECOUNTS
+    )
+
+
+def _level(name: str, work: Work) -> float:
+    steps = work.series.counts.get(name) if work.series else None
+    return fmean(steps) if steps else work.counts[name].median
