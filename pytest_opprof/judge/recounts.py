@@ -8,7 +8,6 @@ from statistics import fmean, stdev
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.statistics import reach
 from pytest_opprof.judge.work_gate import compare_work
-from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.units import format_metric
 from pytest_opprof.model.work import Work
 
@@ -42,9 +41,8 @@ def weigh_recounts(check: Check, evidence: Evidence, rules: Rules) -> Check:
         return check
     low, high = (format_metric(name, round(one, 2)) for one in (min(levels), max(levels)))
     reason = (
-        f"{check.reason}, but the same code gave {METRICS[name].words} of {low} to {high} in "
-        f"{len(levels)} runs. Seed its random data within the test, and do not take parameters "
-        "from a set"
+        f"{check.reason}, but {len(levels)} runs of the same code gave {low} to {high}. Seed its "
+        "random data within the test, and do not take parameters from a set"
     )
     return Check(
         "inconclusive", name, reason, open=may_go_on and all_grew and taken < _MOST_RECOUNTS

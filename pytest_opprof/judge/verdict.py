@@ -19,7 +19,7 @@ from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.limits import processes_for
 from pytest_opprof.judge.result import Result
 from pytest_opprof.judge.work_gate import describe_work, same_work
-from pytest_opprof.model.metrics import METRICS
+from pytest_opprof.model.metrics import COUNTS, METRICS
 from pytest_opprof.model.record import Record
 from pytest_opprof.model.timing import is_uneven, median_us, steps_us
 from pytest_opprof.model.units import plural
@@ -117,6 +117,7 @@ def _explain(result: Result, evidence: Evidence, found: Assessment, find_edits: 
         # Work that grew is described below, with the rest of the work.
         if check.verdict
         not in ("unchanged", "inconclusive" if check in about_time else "regressed")
+        and not (check.verdict == "inconclusive" and {check.metric, result.metric} <= {*COUNTS})
     ]
     if evidence.speedups and result.metric != "speedup":
         notes.append(describe_speedup(evidence))

@@ -190,9 +190,7 @@ class Recorder:
                 self._collect()
             if self._pace:
                 if not self._ranks.several:  # ranks take no turns, and must all decide alike
-                    self._workers = (
-                        len(multiprocessing.active_children()) or threads.may_have_worked
-                    )
+                    self._workers = len(multiprocessing.active_children()) or threads.are_working
                 self._collect = GarbageLimit(self._device.held_bytes).collect_if_exceeded
                 yield from self._timed_pass(self._pace, clock)
                 if self._device.has_kernels and self.plan.max_steps is None:
@@ -283,7 +281,7 @@ class Recorder:
         if lacks_profile or (self._pace and not self._timed.complete):
             needed = self.plan.scheduled_steps + (MIN_ROUNDS if self._pace else 0)
             if self._stepper.left < 1:
-                advice = f"raise max_steps to {needed} or more"
+                advice = f"raise max_steps to {max(needed, recording.steps + MIN_ROUNDS)} or more"
             else:
                 advice = "pass items that can be iterated again, such as a list, and do not break"
             return f"too few steps: {recording.steps} finished; {advice}"

@@ -48,11 +48,16 @@ class OtherThreads:
 
     @property
     def may_have_worked(self) -> bool:
+        return bool(self.started) or self.are_working
+
+    @property
+    def are_working(self) -> bool:
+        """Whether there are threads that outlive a step, and that have not just slept."""
         exist = any(
             one is not threading.current_thread() and not one.name.startswith("opprof")
             for one in threading.enumerate()
         )
-        return bool(self.started) or (exist and Clock.other_threads_ns() - self._cpu_ns > _WOKE_NS)
+        return exist and Clock.other_threads_ns() - self._cpu_ns > _WOKE_NS
 
 
 def wait_until_idle() -> bool:

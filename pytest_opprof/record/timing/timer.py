@@ -26,7 +26,8 @@ _LARGEST_BATCH = 1000
 #: A step that takes less than this share of its sustained time has found its work done already.
 PREFETCHED_BELOW = 0.8
 _MOST_DRAINING_STEPS = 256  # deeper than any usual queue; a DataLoader holds two for each worker
-_GROUPS_PER_ROUND = 4
+_LONGEST_DRAIN = 8  # in sustained steps; taking what is ready is quicker than that
+_GROUPS_PER_ROUND = 4  # of one step for each worker, since their results come in bursts
 
 
 class Round(NamedTuple):
@@ -96,7 +97,8 @@ class Timer:
         """
         stepper, batch = self.stepper, self.batch
         if self.prefetching:
-            batch = max(batch, _GROUPS_PER_ROUND * self.prefetching.workers)
+            groups = _GROUPS_PER_ROUND if stepper.limit == math.inf else 1
+            batch = max(batch, groups * self.prefetching.workers)
             if rewarm:
                 yield from self._drain(self.prefetching)
         last = yield from self.time_steps(batch, rewarm=rewarm and not self.prefetching)
@@ -112,8 +114,16 @@ class Timer:
     def _drain(self, prefetching: Prefetching) -> Steps[None]:
         """Uses up what the workers have done while it was another step's turn."""
         workers, sustained_us = prefetching
-        for _ in range(_MOST_DRAINING_STEPS // workers):
-            if (yield from self.time_steps(workers)).net_us > PREFETCHED_BELOW * sustained_us:
+        spent_us, steps = (
+            0.0,
+            min(_MOST_DRAINING_STEPS, self.stepper.left / _ROUNDS_TO_LEAVE_ROOM_FOR),
+        )
+        for _ in range(int(steps // workers)):
+            step_us = (yield from self.time_steps(workers)).net_us
+            if step_us > PREFETCHED_BELOW * sustained_us:
+                return
+            if (spent_us := spent_us + step_us) > _LONGEST_DRAIN * sustained_us:
+                self.prefetching = Prefetching(workers, step_us)  # the machine has become faster
                 return
 
     def time_steps(self, batch: int, *, rewarm: bool = False) -> Steps[Round]:
