@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 # The user's settings would otherwise run hooks, write into .git, or leave files out.
@@ -21,10 +22,10 @@ class GitError(Exception):
     pass
 
 
-def own_environment() -> dict[str, str]:
+def own_environment(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Without what a git hook passes down, which would lead any folder to its repository."""
     inherited = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-    return {key: value for key, value in os.environ.items() if key not in inherited}
+    return {key: value for key, value in variables.items() if key not in inherited}
 
 
 def git_bytes(

@@ -2,9 +2,35 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from pathlib import Path
 
-from pytest_opprof.git.reading import SUBMODULE_MODE, git
+from pytest_opprof.git.reading import SUBMODULE_MODE, git, git_bytes
+
+
+def unpack_as_repository(repository: Path, commit: str, folder: Path) -> None:
+    """For code that looks for `.git` or asks for its commit. It must not find the user's."""
+    unpack_commit(repository, commit, folder)
+    hashes, common = git(repository, "rev-parse", "--show-object-format", "--git-common-dir").split(
+        "\n"
+    )
+    git(folder, "init", "--quiet", "--template=", f"--object-format={hashes}")
+    own, theirs = folder / ".git", repository / common
+    (own / "objects/info/alternates").write_bytes(os.fsencode(theirs / "objects"))  # only read
+    if (theirs / "shallow").exists():
+        shutil.copy(theirs / "shallow", own)
+    tags = git_bytes(
+        repository, "for-each-ref", "--format=update %(refname) %(objectname)", "refs/tags"
+    )
+    git_bytes(
+        folder,
+        "update-ref",
+        "--no-deref",
+        "--stdin",
+        given=tags + f"update HEAD {commit}\n".encode(),
+    )
+    git(folder, "read-tree", commit)
 
 
 def unpack_commit(repository: Path, commit: str, folder: Path) -> None:

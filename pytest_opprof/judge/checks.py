@@ -8,13 +8,23 @@ from pytest_opprof.judge.budgets import check_budgets
 from pytest_opprof.judge.comparison import Comparison
 from pytest_opprof.judge.compile_rule import check_compile_time, measures_cold
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
-from pytest_opprof.judge.gains import check_moved_work, has_confirmed_gain, without_false_gains
+from pytest_opprof.judge.gains import (
+    check_moved_work,
+    check_vanished_work,
+    has_confirmed_gain,
+    without_false_gains,
+)
 from pytest_opprof.judge.paired_rule import compare_pairs
 from pytest_opprof.judge.policy import TIME_NOT_WANTED
 from pytest_opprof.judge.recounts import weigh_recounts
 from pytest_opprof.judge.result import WORST_FIRST, Verdict
 from pytest_opprof.judge.stored_rule import compare_samples
-from pytest_opprof.judge.work_gate import compare_work, find_uncompared, same_work
+from pytest_opprof.judge.work_gate import (
+    compare_work,
+    find_uncompared,
+    hardware_could_explain,
+    same_work,
+)
 from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.timing import UNEVEN, Timing, is_uneven, looks_uneven, median_us, steps_us
 from pytest_opprof.model.units import format_us
@@ -45,10 +55,11 @@ def assess(evidence: Evidence, rules: Rules) -> Assessment:
 
 
 def _check_work(evidence: Evidence, rules: Rules, times: list[Comparison]) -> list[Check]:
-    # The baseline's own code is what has just run, so any other work is this hardware's doing.
-    if evidence.baseline is None or (evidence.same_code and evidence.only_hardware_differs):
+    if evidence.baseline is None:
         return []
     old, new = evidence.baseline.work, evidence.record.work
+    if evidence.same_code and evidence.only_hardware_differs and hardware_could_explain(old, new):
+        return []  # the baseline's own code is what has just run
     improved = has_confirmed_gain(evidence, times)
 
     def is_a_fair_price(name: str) -> bool:
@@ -58,7 +69,8 @@ def _check_work(evidence: Evidence, rules: Rules, times: list[Comparison]) -> li
     time_compared = any(one.tolerance is not None for one in times)
     lost = [] if evidence.excused else find_uncompared(old, new, rules, time_compared=time_compared)
     return [
-        *check_moved_work(evidence),
+        *check_moved_work(evidence, time_compared=time_compared),
+        *check_vanished_work(old, new, rules),
         *(weigh_recounts(one, evidence, rules) for one in grown),
         *(one for one in lost if one.metric not in (other.metric for other in grown)),
     ]

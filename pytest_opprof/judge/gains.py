@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pytest_opprof.judge.comparison import Comparison
-from pytest_opprof.judge.evidence import Check, Evidence
+from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.limits import FEWEST_TO_CONFIRM
 from pytest_opprof.judge.work_gate import has_shrunk
+from pytest_opprof.model.work import Work
 
 _CURE = "Make the step wait for them, and update the baseline if the change is intended"
 
@@ -21,7 +22,7 @@ def without_false_gains(evidence: Evidence, times: list[Comparison]) -> list[Com
     mean = next((one for one in times if one.metric == "mean_us"), None)
 
     def doubted(one: Comparison) -> Comparison:
-        if moved or check_moved_work(evidence):
+        if moved or check_moved_work(evidence, time_compared=True):
             remark = (
                 f"; that is no gain if {work.unseen or 'other threads'} now do the work. {_CURE}"
             )
@@ -36,14 +37,31 @@ def without_false_gains(evidence: Evidence, times: list[Comparison]) -> list[Com
     return [doubted(one) if one.verdict == "improved" else one for one in times]
 
 
-def check_moved_work(evidence: Evidence) -> list[Check]:
+def check_moved_work(evidence: Evidence, *, time_compared: bool) -> list[Check]:
     work, baseline = evidence.record.work, evidence.baseline
     # Where one side's other threads were not counted, neither side's are compared.
     uncompared = baseline and work.in_threads and baseline.work.in_threads is None
-    if not (baseline and (work.unseen or uncompared) and has_shrunk(baseline.work, work)):
+    # Time shows what workers have taken over, if the step has always had to wait for them.
+    unseen = work.unseen and not (time_compared and baseline and baseline.work.unseen)
+    if not (baseline and (unseen or uncompared) and has_shrunk(baseline.work, work)):
         return []
     reason = f"counted work vanished while {work.unseen or 'other threads'} ran, who may now do it"
     return [Check("not_compared", None, f"{reason}. {_CURE}")]
+
+
+def check_vanished_work(old: Work, new: Work, rules: Rules) -> list[Check]:
+    """However a result is wrapped, a step that has put all its work off calls no operator."""
+    before, now = (work.counts.get("kernel_count") for work in (old, new))
+    if (
+        not (before and now and before.low and not now.high)
+        or rules.tolerances.get("flops", 0) is None
+    ):
+        return []
+    reason = (
+        "the step no longer calls any operator, so it may now return something lazy or cached. "
+        "Make it do the work, or update the baseline if that is intended"
+    )
+    return [Check("not_compared", None, reason)]
 
 
 def has_confirmed_gain(evidence: Evidence, times: list[Comparison]) -> bool:

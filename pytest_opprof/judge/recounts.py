@@ -18,7 +18,7 @@ _DEPEND_ON_DATA = (
 )
 FEWEST_RECOUNTS = 2  # a count with few possible values often repeats once by chance
 _MOST_RECOUNTS = 5  # with fewer, only a manyfold growth stands out from a spread of some percent
-_TAIL = 1e-4  # for each count of each test, so that a hundred random tests stay quiet
+_TAIL = 1e-3  # of a false alarm, and only in a test whose data is not seeded
 
 
 def weigh_recounts(check: Check, evidence: Evidence, rules: Rules) -> Check:
@@ -36,8 +36,13 @@ def weigh_recounts(check: Check, evidence: Evidence, rules: Rules) -> Check:
         return Check("regressed", name, check.reason, open=may_go_on and taken < wanted)
     all_grew = all(name in (c.metric for c in compare_work(old, one, rules)) for one in counted)
     # The baseline is one more draw from the same spread.
-    doubt = reach(stdev(levels) * math.sqrt(1 + 1 / len(levels)), len(levels) - 1, _TAIL)
-    if all_grew and fmean(levels) - doubt > _level(name, old):
+    old_log, *logs = (math.log1p(max(one, 0)) for one in (_level(name, old), *levels))
+    doubt = reach(stdev(logs) * math.sqrt(1 + 1 / len(logs)), len(logs) - 1, _TAIL)
+    if (
+        all_grew
+        and (len(logs) > FEWEST_RECOUNTS or not may_go_on)
+        and fmean(logs) - doubt > old_log
+    ):
         return check
     low, high = (format_metric(name, round(one, 2)) for one in (min(levels), max(levels)))
     reason = (

@@ -130,7 +130,7 @@ def _explain(result: Result, evidence: Evidence, found: Assessment, find_edits: 
             and evidence.same_code
             and not same_work(baseline.work, work)
         ):
-            notes.append("the baseline's own code does other work on this hardware")
+            notes.append("the baseline comes from other hardware, where this code does other work")
         if evidence.software_changes:
             notes.append(f"since the baseline: {'; '.join(evidence.software_changes)}")
         # The old side's own profile has this machine's times.

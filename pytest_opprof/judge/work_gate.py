@@ -168,18 +168,25 @@ def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:
     return notes
 
 
-def same_work(old: Work, new: Work) -> bool:
-    def calls(work: Work) -> Counter[tuple[str, str]]:
-        found: Counter[tuple[str, str]] = Counter()
-        for row in work.ops:
-            found[row.name, row.dtype] += round(100 * row.calls)
-        return found
+def hardware_could_explain(stored: Work, here: Work) -> bool:
+    """Hardware picks other operators and scratch memory, but gives the same calls no more FLOPs."""
+    grown = (check.metric for check in compare_work(stored, here, Rules()))
+    return _calls(stored) != _calls(here) or "flops" not in grown
 
+
+def _calls(work: Work) -> Counter[tuple[str, str]]:
+    found: Counter[tuple[str, str]] = Counter()
+    for row in work.ops:
+        found[row.name, row.dtype] += round(100 * row.calls)
+    return found
+
+
+def same_work(old: Work, new: Work) -> bool:
     def counts(work: Work) -> dict[str, Count | None]:
         # Python's calls change with its version and its caches, which is no reason for a new file.
         return {name: None if name == "python_calls" else one for name, one in work.counts.items()}
 
-    return (counts(old), old.uncounted, calls(old)) == (counts(new), new.uncounted, calls(new))
+    return (counts(old), old.uncounted, _calls(old)) == (counts(new), new.uncounted, _calls(new))
 
 
 def show_count(name: str, count: Count) -> str:

@@ -172,6 +172,11 @@ def test_a_slow_step_that_was_always_there_is_unchanged(project):
     assert result["mean_us"] == pytest.approx(94_750, rel=0.01)
 
 
+def test_a_slow_step_among_steps_that_are_all_slow_fails_by_the_mean(project):
+    result = compare(project, "spend(400_000)", "spend(400_000 if n % 4 else 2_000_000)").only
+    assert (result["verdict"], result["metric"]) == ("regressed", "mean_us")
+
+
 def test_time_saved_up_for_a_later_step_is_no_gain(project):
     assert compare(project, "spend(4000)", "n % 5 or spend(20_000)").only["verdict"] == "unchanged"
 

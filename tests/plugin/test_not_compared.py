@@ -37,6 +37,25 @@ def test_a_test_that_no_longer_reaches_its_measurement(project):
     assert (run.ret, run.only["verdict"]) == (1, "not_compared")
 
 
+def test_a_measurement_that_gets_another_name_is_not_simply_new(project):
+    project.write("def test_step(opprof): opprof.measure(int, name=os.environ.get('NAME'))")
+    project.update(WORK_ONLY)
+    run = project.check(WORK_ONLY, NAME="forward")
+    assert (run.ret, run.only["verdict"]) == (1, "not_compared")
+
+
+def test_a_step_that_has_put_all_its_work_off_is_no_gain(project):
+    project.write("""
+        def test_step(opprof):
+            for _ in opprof.steps():
+                work = (torch.ones(4) for _ in range(3))
+                setting("LAZY", 0) or list(work)
+    """)
+    project.update(WORK_ONLY)
+    run = project.check(WORK_ONLY, LAZY=1)
+    assert (run.ret, run.only["verdict"]) == (1, "not_compared")
+
+
 def test_a_device_that_is_absent_passes(project):
     project.write(STEP)
     project.update()

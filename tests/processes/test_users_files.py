@@ -18,7 +18,7 @@ DESTRUCTIVE = """
             for file in pathlib.Path(folder).glob("small.*"):
                 file.unlink()
         for name in ("results.csv", "../beside.txt") if IN_REPLICA else ():
-            pathlib.Path(name).write_text("from the old code")
+            pathlib.Path(os.environ["PWD"], name).write_text("from the old code")
         opprof(spend, 1000)
 """
 
@@ -54,7 +54,9 @@ def test_old_code_cannot_change_the_users_files(project, tmp_path, monkeypatch, 
     if "above" in how:
         monkeypatch.chdir(project.path.parent)
         args.append(project.path.name)
-    result = project.run(*args, "-o", "opprof_tolerance=0.1", runs=2, subprocess=True).only
+    result = project.run(
+        *args, "-o", "opprof_tolerance=0.1", runs=2, subprocess=True, PWD=os.getcwd()
+    ).only
 
     assert (result["verdict"], result["compared_with"] in ("source", "ref")) == ("unchanged", True)
     assert describe(project.path / "checkpoints", tmp_path) == before
@@ -82,6 +84,32 @@ def test_a_large_file_that_the_old_side_misses_is_named_and_can_be_shared(projec
     assert "opprof_shared_paths" in run.only["reason"]
     project.pytester.makeini("[pytest]\nopprof_shared_paths = data/large.bin")
     assert project.run("--opprof-against=HEAD", runs=None).only["verdict"] == "unchanged"
+
+
+def test_a_neighbour_of_the_project_that_the_old_side_misses_is_named(project, tmp_path):
+    neighbour = f"../{tmp_path.name}"
+    (tmp_path / "cache").touch()
+    project.write(f"def test_step(opprof): opprof(spend, 1 + os.path.exists('{neighbour}/cache'))")
+    project.commit()
+    assert f"looked for {neighbour}" in project.run("--opprof-against=HEAD").only["reason"]
+    shared = project.run("--opprof-against=HEAD", "-o", f"opprof_shared_paths={neighbour}")
+    assert shared.only["change"] == pytest.approx(0, abs=0.01)
+
+
+def test_old_code_may_sweep_its_folder_and_ask_git_for_its_commit(project):
+    (project.path / ".gitignore").write_text("*.bin")
+    project.write("""
+        import glob, subprocess
+        def test_step(opprof):
+            glob.glob("**/*.yaml", recursive=True)
+            assert subprocess.check_output(["git", "describe", "--tags"]) == b"v1\\n"
+            opprof(spend, 1000)
+    """)
+    project.commit()
+    project.git("tag", "v1")
+    for name in ("large.bin", os.fsdecode(b"\xe9.bin")):
+        write_large(project.path / name)
+    assert project.run("--opprof-against=HEAD", WORK_ONLY).only["verdict"] == "unchanged"
 
 
 def test_bisect_copies_nothing_through_an_old_commits_link(project, tmp_path, monkeypatch):

@@ -16,8 +16,8 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from pytest_opprof.git.reading import git, own_environment
-from pytest_opprof.git.unpack import make_real_folder, place_in, unpack_commit
+from pytest_opprof.git.reading import own_environment
+from pytest_opprof.git.unpack import make_real_folder, place_in, unpack_as_repository
 from pytest_opprof.history.bisect.readings import Answer, Question, read_result
 from pytest_opprof.history.location import find_shared_paths
 from pytest_opprof.judge.result import Result
@@ -79,7 +79,7 @@ class Runs:
         return [*command, *_EFFORTS[question.effort]]
 
     def _environment(self, folder: Path) -> dict[str, str]:
-        env = own_environment()
+        env = own_environment() | {"PWD": str(folder / self._below)}
         if given := env.get("PYTHONPATH"):  # which a test's own subprocesses follow
             entries = map(os.path.abspath, filter(None, given.split(os.pathsep)))
             env["PYTHONPATH"] = os.pathsep.join(self._translate(one, folder) for one in entries)
@@ -103,9 +103,8 @@ class Runs:
         for key in set(wanted) - self._homes.keys():
             self._homes[key] = Path(tempfile.mkdtemp(dir=self._scratch))
             folder = place_in(self._homes[key], self._top)
-            unpack_commit(self._top, key[0], folder)
             # The paired run then takes all of it for the project, and not just pytest's rootdir.
-            git(folder, "init", "--quiet", "--template=")
+            unpack_as_repository(self._top, key[0], folder)
             missing = [one for one in self._conftests(todays) if not (folder / one).exists()]
             for path in (*self._copied, *todays, *missing):
                 make_real_folder(folder, (folder / path).parent)

@@ -24,7 +24,7 @@ _ROUNDS_LIMIT_S = 0.6
 _FEWEST_UNHURRIED_ROUNDS = 5
 _DRIFT = 1.25
 _EXTRA_WINDOWS = 3
-_SLOWEST_FOR_A_MEAN_US = 300_000  # one block of such steps takes 12 s
+_SLOWEST_FOR_A_MEAN_US = 3_000_000  # one block of such steps takes two minutes
 _EARLY_ROUNDS = 12
 # Python starts a full collection after 133 smaller ones at the soonest, and with torch loaded it
 # takes about 0.1 s. Fewer than this many a second cannot add a tenth to the time.

@@ -22,6 +22,7 @@ from pytest_opprof.runner.reference.project import (
     TooManyFiles,
     changed_native_file,
     digest,
+    is_build_file,
     scan_project,
 )
 from pytest_opprof.runner.reference.snapshot import (
@@ -41,6 +42,7 @@ class BaselineCode(Struct, kw_only=True):
     unavailable: str | None = None  # why it cannot run, and the cure
     commit: str | None = None
     edited: str | None = None  # a file that differs between what was measured and the commit
+    changed_native_file: str | None = None
     snapshot: Snapshot | None = None
     key: str = ""  # equal for equal code, so that one old side serves them all
     changed_at_s: float = math.inf  # when the baseline was committed
@@ -173,7 +175,9 @@ class CodeFinder:
         assert self.project is not None
         code = {path: blob for path, blob in files.items() if not path.endswith(_PROSE)}
         found = BaselineCode(same=files == self.project.files, key=digest(code))
-        if native := changed_native_file(files, self.project.files):
+        native = found.changed_native_file = changed_native_file(files, self.project.files)
+        # A build file changes with every version. It matters only if a build product is loaded.
+        if native and not is_build_file(native):
             found.unavailable = (
                 f"{native} has changed, so this build does not fit it. Build the old code in an "
                 "environment of its own, and pass --opprof-against with --opprof-against-python"

@@ -1,8 +1,8 @@
 """Gives a checkout of old code the data and build products that git does not hold.
 
 Old code may write to or delete anything that it can reach, so it gets copies. Only the paths that
-the user names are linked. A file that is too large to copy gets a placeholder: a link that leads
-nowhere, so that the old code can list, replace and delete it, and we can tell if it tried to read.
+the user names are linked. A file that is too large to copy gets a placeholder: a link that leads to
+nothing. The old code can list, replace and delete that, and we can tell if it tried to read it.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -24,6 +25,7 @@ from pytest_opprof.runner.reference.project import CACHES, is_environment
 _MOST_BYTES = 128 << 20  # of data in all, which is copied in a fraction of a second
 _LEAST_FILE_BYTES = 16 << 10  # making a file takes about as long as copying this much
 _MOST_ENTRIES = _MOST_BYTES // _LEAST_FILE_BYTES  # a folder with more could never fit
+_CANARY = "opprof-canary"  # a placeholder that only a sweep of the whole project looks at
 _BUILD_PRODUCT = re.compile(r"\.(py|pyd|dll|dylib|so(\.\d+)*)$")
 SHARING_ADVICE = (
     "If the old code only reads it, add it to opprof_shared_paths in pytest's configuration"
@@ -55,6 +57,7 @@ def supply_checkout(
         supplier.link(path)
     for copy, source in {**installed, root: "."}.items():
         supplier.plan_what_git_lacks(copy, checkout / source)
+    supplier.plan_neighbours()
     return supplier.copy()
 
 
@@ -97,27 +100,46 @@ class _Supplier:
             elif child not in self._files and child not in self._outward:
                 self._plan(source, child)
 
+    def plan_neighbours(self) -> None:
+        """Such as `../data`. They are never copied, since they could be anything."""
+        with suppress(OSError):
+            for source in islice(self._root.parent.iterdir(), _MOST_ENTRIES):
+                if not os.path.lexists(place := self._place_of(source)):
+                    self._planned[place] = None
+
     def copy(self) -> Supplied:
         for place, outside in self._outward.items():
             self._plan(outside, place)
         sizes = {place: _cost_bytes(source) for place, source in self._planned.items()}
-        left_bytes, builds = _MOST_BYTES, set()
-        placeholders: list[str] = []
+        left_bytes, builds, left_out = _MOST_BYTES, [], []
         for place in sorted(sizes, key=sizes.__getitem__):
-            source, name = self._planned[place], place.relative_to(self._checkout).as_posix()
+            source = self._planned[place]
             make_real_folder(self._checkout, place.parent)
             left_bytes -= sizes[place]
             if source and source.is_dir():
                 place.mkdir(exist_ok=True)
             elif source and left_bytes >= 0 and os.access(source, os.R_OK):
                 shutil.copy2(source, place)
-                builds |= {name} if _BUILD_PRODUCT.search(name) else set()
+                builds += [place] if _BUILD_PRODUCT.search(place.name) else []
             else:
-                written = f"{self._checkout.name}.opprof-written-{len(placeholders)}"
-                with suppress(OSError):  # Windows may allow no links, and the file is then absent
-                    place.symlink_to(self._checkout.with_name(written))
-                placeholders.append(name)
-        return Supplied(frozenset(builds), tuple(placeholders))
+                left_out.append(place)
+        if any(self._checkout in place.parents for place in left_out):
+            left_out.append(self._checkout / _CANARY)
+        self._make_placeholders(left_out)
+        return Supplied(frozenset(self._names(builds)), tuple(self._names(left_out)))
+
+    def _make_placeholders(self, places: list[Path]) -> None:
+        """Each leads to where the old code may write in its place."""
+        written = Path(tempfile.mkdtemp(prefix=".opprof-", dir=self._checkout.parent))
+        for number, place in enumerate(places):
+            if os.path.isdir(self._root / os.path.relpath(place, self._checkout)):
+                (written / str(number)).mkdir()
+            with suppress(OSError):  # Windows may allow no links, and the file is then absent
+                place.symlink_to(written / str(number))
+
+    def _names(self, places: list[Path]) -> Iterator[str]:
+        names = (Path(os.path.relpath(place, self._checkout)).as_posix() for place in places)
+        return filter(str.isprintable, names)  # any other cannot be sent to another process
 
     def _plan(self, source: Path, place: Path) -> None:
         found = dict(islice(self._walk(source, place), _MOST_ENTRIES + 1))
@@ -126,7 +148,8 @@ class _Supplier:
 
     def _walk(self, source: Path, place: Path) -> Iterator[tuple[Path, Path | None]]:
         real = Path(os.path.realpath(source))
-        if source.name in CACHES or place.is_symlink() or self._checkout.is_relative_to(real):
+        unwanted = source.name in CACHES or is_environment(source)
+        if unwanted or place.is_symlink() or self._checkout.is_relative_to(real):
             return
         is_link = source.is_symlink() or place in self._outward
         if is_link and real.is_relative_to(self._root) and self._place_of(real) != place:
@@ -134,7 +157,7 @@ class _Supplier:
             place.symlink_to(self._place_of(real))  # a copy could bring the new code along
         elif source.is_file() and not place.exists():
             yield place, source
-        elif source.is_dir() and (is_environment(source) or not os.access(source, os.R_OK)):
+        elif source.is_dir() and not os.access(source, os.R_OK):
             yield place, None
         elif source.is_dir():
             yield place, source
@@ -188,10 +211,17 @@ class PlaceholderWatch:
         for link in filter(Path.is_symlink, self._links.values()):
             os.utime(link, (0, 0), follow_symlinks=False)
         yield
-        for name, link in self._links.items():
-            if link.is_symlink() and link.lstat().st_atime and not link.exists():  # nor written
-                self.missed = self.missed or name
+        looked_at = [name for name, link in self._links.items() if _was_followed_in_vain(link)]
+        if looked_at and _CANARY not in looked_at:
+            self.missed = self.missed or looked_at[0]
+
+
+def _was_followed_in_vain(link: Path) -> bool:
+    if not (link.is_symlink() and link.lstat().st_atime):
+        return False
+    return not any(link.iterdir()) if link.is_dir() else not link.exists()  # else it was written
 
 
 def describe_miss(name: str) -> str:
-    return f"looked for {name}, which git lacks and which was too large to copy. {SHARING_ADVICE}"
+    why = "which is too large to copy, or outside the project"
+    return f"looked for {name}, {why}. {SHARING_ADVICE}"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from pytest_opprof.git.reading import own_environment
 from pytest_opprof.runner.reference.redirect import Roots
 from pytest_opprof.runner.replicas.main import LATE_PATH
 from pytest_opprof.runner.replicas.process import Launch
@@ -38,7 +39,7 @@ def describe_old_launch(
 
     start = this.start
     own_variables = {_EXTENSIONS_VARIABLE: str(builds), _COMPILE_TAG_VARIABLE: builds.name}
-    env = {**this.env, **own_variables}
+    env = {**own_environment(this.env), **own_variables}
     given = [
         os.path.abspath(this.cwd / one)
         for one in env.get("PYTHONPATH", "").split(os.pathsep)

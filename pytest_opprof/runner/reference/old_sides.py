@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from pytest_opprof.git.reading import GitError
-from pytest_opprof.git.unpack import place_in, unpack_commit
+from pytest_opprof.git.unpack import place_in, unpack_as_repository
 from pytest_opprof.runner.config.settings import Settings
 from pytest_opprof.runner.reference.against import check_other_side
 from pytest_opprof.runner.reference.baseline_code import BaselineCode
@@ -71,7 +71,7 @@ class OldSides:
         try:
             folder = against.folder or place_in(self._pool.folder / "other", against.root)
             if against.commit:
-                unpack_commit(against.root, against.commit, folder)
+                unpack_as_repository(against.root, against.commit, folder)
                 has_git = project and project.has_git
                 theirs = project.at(against.commit) if project and has_git else None
                 files = project.files if project else {}
@@ -105,7 +105,13 @@ class OldSides:
         if side not in self._pool.launches:
             folder, supplied = (root, Supplied()) if code.same else self._unpack(code, project)
             roots = self._roots(root, folder, project)
-            self._add(side, replace(roots, overrides=overrides, supplied=supplied), code.key)
+            roots = replace(
+                roots,
+                changed_native_file=code.changed_native_file,
+                overrides=overrides,
+                supplied=supplied,
+            )
+            self._add(side, roots, code.key)
         self._recent = [side, *(one for one in self._recent if one != side)]
         self._pool.stop(lambda slot: slot[0] in self._recent[_MOST_ALIVE:])
         return side
@@ -117,7 +123,7 @@ class OldSides:
             if code.snapshot:
                 code.snapshot.unpack(root, folder)
             elif code.commit:
-                unpack_commit(root, code.commit, folder)
+                unpack_as_repository(root, code.commit, folder)
             return folder, self._supply(root, folder, project.files, with_copies=True)
         except (GitError, OSError) as error:
             raise CannotRun(f"it could not be unpacked ({error})") from None

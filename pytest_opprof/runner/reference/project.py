@@ -96,7 +96,12 @@ def changed_native_file(old: Listing, new: Listing) -> str | None:
     if not any(path.suffix in _NATIVE for path in paths.values()):
         return None
     native = (name for name, p in paths.items() if p.suffix in _NATIVE or p.name in _BUILD_FILES)
-    return min((name for name in native if old.get(name) != new.get(name)), default=None)
+    changed = sorted(name for name in native if old.get(name) != new.get(name))
+    return min(changed, key=is_build_file, default=None)
+
+
+def is_build_file(path: str) -> bool:
+    return PurePosixPath(path).name in _BUILD_FILES
 
 
 def is_environment(folder: Path) -> bool:

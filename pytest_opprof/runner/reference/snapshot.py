@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from pytest_opprof.git.reading import find_commit
-from pytest_opprof.git.unpack import make_real_folder, unpack_commit
+from pytest_opprof.git.unpack import make_real_folder, unpack_as_repository
 from pytest_opprof.runner.reference.project import LARGEST_SOURCE_BYTES, Listing, Project, digest
 
 
@@ -32,7 +32,7 @@ class Snapshot(Struct):
     def unpack(self, root: Path, target: Path) -> None:
         target.mkdir(parents=True, exist_ok=True)
         if self.base:
-            unpack_commit(root, self.base, target)
+            unpack_as_repository(root, self.base, target)
         for path in (*self.deleted, *self.changed):
             make_real_folder(target, (target / path).parent)
             (target / path).unlink(missing_ok=True)

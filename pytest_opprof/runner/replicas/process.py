@@ -46,7 +46,7 @@ class Replica:
             self._process = subprocess.Popen(
                 [launch.python, str(Path(__file__).with_name("main.py"))],
                 cwd=launch.cwd,
-                env=launch.env,
+                env={**launch.env, "PWD": str(launch.cwd)},  # which make and shells go by
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -60,8 +60,9 @@ class Replica:
 
     def send(self, message: Start | Request) -> None:
         assert self._process.stdin is not None
-        with contextlib.suppress(OSError, ValueError):  # a dead replica is reported by receive()
-            protocol.send(self._process.stdin, message)
+        with contextlib.suppress(OSError):  # a dead replica is reported by receive()
+            if not self._process.stdin.closed:
+                protocol.send(self._process.stdin, message)
 
     def receive(self, timeout_s: float) -> Reply:
         try:

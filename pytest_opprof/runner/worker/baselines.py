@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
@@ -31,20 +31,33 @@ def attach_baseline(
     settings: Settings,
     baselines: Baselines,
     old_sides: OldSides,
+    names: Collection[str | None],
 ) -> None:
+    """`names` are those of all the test's measurements."""
     evidence, record = pending.evidence, pending.evidence.record
     matches = find_baselines(record, stored, machine, named=settings.machine is not None)
     if error := _unreadable(stored, machine, settings, found=bool(matches)):
         evidence.failures.append(Failure("input", error, fails=True))
         evidence.has_other_baseline = True
         return
-    records = (one for file in stored.values() for one in file.records)
+    records = [one for file in stored.values() for one in file.records]
     namesakes = [one for one in records if record.name in (one.name, None)]
     if evidence.unmeasured_reason:  # then its device and threads are not known for sure
         evidence.has_other_baseline = bool(namesakes)
         return
     if not settings.update and (device := _abandoned_device(pending, namesakes, matches)):
         evidence.has_other_baseline, evidence.missing = True, left_its_device(device)
+        return
+    dropped = [
+        one for one in records if one.name not in names and one.conditions == record.conditions
+    ]
+    if dropped and not (matches or settings.update):
+        was = "an unnamed one" if dropped[0].name is None else repr(dropped[0].name)
+        evidence.has_other_baseline = True
+        evidence.missing = (
+            f"this measurement has no baseline, and the test no longer takes {was}, which has. "
+            f"Give it that name again, or {RECORD_AGAIN}"
+        )
         return
     if settings.update:  # it is compared only with the record that it would replace
         matches = [

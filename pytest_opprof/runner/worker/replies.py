@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from pytest_opprof.judge.evidence import Evidence, Failure, Sample
-from pytest_opprof.judge.work_gate import find_mismatch
+from pytest_opprof.judge.work_gate import find_mismatch, hardware_could_explain
 from pytest_opprof.model.timing import Pair
 from pytest_opprof.runner.reference.checkout import SHARING_ADVICE, describe_miss
 from pytest_opprof.runner.replicas.protocol import Done, Run
@@ -66,7 +66,11 @@ def from_old_side(
     if one.fell_to_cpu and (device := measured.record.conditions.device) != "cpu":
         return Sample(failure=Failure("input", left_its_device(device), fails=True))
     mismatch = _other_work(evidence, measured) if first else None
-    if mismatch and not (evidence.only_hardware_differs or work_varies):
+    stored = evidence.baseline.work if evidence.baseline else measured.record.work
+    is_hardware = evidence.only_hardware_differs and hardware_could_explain(
+        stored, measured.record.work
+    )
+    if mismatch and not (is_hardware or work_varies):
         return Sample(failure=Failure("old side", mismatch))
     if run.profile:
         one.old_measured = measured

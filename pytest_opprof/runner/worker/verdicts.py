@@ -126,9 +126,12 @@ class Verdicts:
                 one.evidence.old_side, one.prepare_old_side = "ref", lambda: side
             return
         stored = self._baselines.load(pending[0].evidence.test)
+        names = {one.evidence.record.name for one in pending}
         for one in pending:
             machine = self._machine(one)
-            attach_baseline(one, stored, machine, self._settings, self._baselines, self._old_sides)
+            attach_baseline(
+                one, stored, machine, self._settings, self._baselines, self._old_sides, names
+            )
 
     def _machine(self, pending: PendingVerdict) -> str:
         """Each measurement's own, so that one on another device does not move the rest."""

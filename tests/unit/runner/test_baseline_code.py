@@ -121,7 +121,7 @@ def test_a_snapshot_keeps_only_source_that_git_lacks(project, tmp_path, has_git)
     files = project_files.scan_project(project.path).files
     supply_checkout(project.path, tmp_path / "old", files, (), {})
     assert (tmp_path / "old/model.py").read_text() == before
-    names = ("kept.py", "lib/new.py", "weights.pt", "gone.py", "lib/later.py", ".git")
+    names = ("kept.py", "lib/new.py", "weights.pt", "gone.py", "lib/later.py")
     assert [name for name in names if (tmp_path / "old" / name).exists()] == list(names[:3])
     assert "the baseline is not committed" in find(project, "--cache-clear").unavailable
 
