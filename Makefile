@@ -49,7 +49,7 @@ WHEELS_PLATFORM ?= manylinux2014_x86_64
 wheels:
 	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(WHEELS_PYTHON) \
 		--platform $(WHEELS_PLATFORM) --dest wheels.part \
-		filelock hatchling hypothesis jinja2 msgspec psutil pytest pytest-xdist
+		filelock hatchling hypothesis jinja2 msgspec platformdirs psutil pytest pytest-xdist
 	mv wheels.part wheels
 
 .venv/ready: pyproject.toml

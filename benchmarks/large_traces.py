@@ -28,7 +28,7 @@ print(TraceAnalysis(trace_dir=sys.argv[1]).get_temporal_breakdown(visualize=Fals
 EXPORT = """
 import sys, pathlib
 from pytest_opprof.report.export import export_trace
-from pytest_opprof.trace.readers import read_trace
+from pytest_opprof.traces.readers import read_trace
 export_trace(pathlib.Path(sys.argv[2]), "exported", read_trace(pathlib.Path(sys.argv[1])))
 """
 MILLION = """

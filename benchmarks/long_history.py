@@ -15,11 +15,10 @@ import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from pytest_opprof.history.series import from_results
-from pytest_opprof.history.shifts import find_shifts
+from pytest_opprof.baselines.format import decode, encode
+from pytest_opprof.history.over_time import find_shifts, from_results
 from pytest_opprof.model.timing import Timing
 from pytest_opprof.model.work import Count
-from pytest_opprof.store.format import decode, encode
 
 TESTS, COMMITS = 200, 300
 EXAMPLE = "baselines/work-only/examples/test_training.py/test_training_step.json"

@@ -21,7 +21,7 @@ from pytest_opprof.judge.result import Result
 from pytest_opprof.model.metrics import COUNTS
 from pytest_opprof.model.work import Count, Row, Work
 from pytest_opprof.report.html import write_report
-from pytest_opprof.trace.model import Allocation, Event, Inputs, Kind, Lane, Trace
+from pytest_opprof.traces.events import Allocation, Event, Inputs, Kind, Lane, Trace
 
 # Reading a pixel back makes the browser finish the frame, so the time includes rasterising.
 REDRAWS = """({ timeline }) => Array.from({ length: 40 }, (_, frame) => {

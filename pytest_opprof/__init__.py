@@ -6,16 +6,15 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest_opprof.analysis.work.flops import register_flops
-    from pytest_opprof.runner.api.fixture import Opprof
-    from pytest_opprof.runner.api.measurement import Measurement
+    from pytest_opprof.count.flops import register_flops
+    from pytest_opprof.fixture import Measurement, Opprof
 
 __all__ = ["Measurement", "Opprof", "register_flops"]
 
 _HOMES = {
-    "Measurement": "runner.api.measurement",
-    "Opprof": "runner.api.fixture",
-    "register_flops": "analysis.work.flops",
+    "Measurement": "fixture",
+    "Opprof": "fixture",
+    "register_flops": "count.flops",
 }
 
 

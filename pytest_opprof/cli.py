@@ -6,12 +6,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from pytest_opprof.commands import baselines, bisect, doctor, traces, trend
-from pytest_opprof.commands.terminal import refuse
-from pytest_opprof.git.reading import GitError
-from pytest_opprof.history.inputs import BadInput
+from pytest_opprof.commands import doctor_command, history_commands, trace_commands
+from pytest_opprof.commands.printing import refuse
+from pytest_opprof.history.repository import BadInput
+from pytest_opprof.oldcode.git import GitError
 from pytest_opprof.report import trends
-from pytest_opprof.trace.readers import BadTrace
+from pytest_opprof.traces.readers import BadTrace
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 fine, 1 regressed or a failed check, 2 bad input.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (traces, bisect, baselines, trend, doctor):
+    for module in (trace_commands, history_commands, doctor_command):
         module.add_to(commands)
     return parser
 

@@ -6,10 +6,10 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_opprof.runner.api.fixture import MEASURERS, Opprof
-from pytest_opprof.runner.config.marker import is_perf_test, options_for
-from pytest_opprof.runner.config.settings import add_options, read_settings, wants_benchmarks
-from pytest_opprof.runner.startup import note_startup
+from pytest_opprof.fixture import MEASURERS, Opprof
+from pytest_opprof.marker import is_perf_test, options_for
+from pytest_opprof.options import add_options, read_settings, wants_benchmarks
+from pytest_opprof.run.startup import note_startup
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,16 +23,16 @@ def pytest_load_initial_conftests(
     note_startup(early_config)
     yield  # a conftest may be what loads pytest-benchmark
     if wants_benchmarks(early_config):
-        from pytest_opprof.runner.benchmark import options
+        from pytest_opprof.pytest_benchmark import flags
 
-        if options.find_original(early_config) is None:
-            options.add_options(parser)
+        if flags.find_original(early_config) is None:
+            flags.add_options(parser)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> None:
     if wants_benchmarks(config):
-        from pytest_opprof.runner.benchmark.plugin import take_over
+        from pytest_opprof.pytest_benchmark.takeover import take_over
 
         take_over(config, measuring=MEASURERS in config.stash or read_settings(config).enabled)
 
@@ -50,7 +50,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.option.opprof_strict and not settings.enabled:
         config.pluginmanager.register(_NothingToBeStrictAbout(), "opprof-idle")
     if (settings.enabled or settings.prune) and not config.option.help:
-        from pytest_opprof.runner.registration import register_plugins
+        from pytest_opprof.run.registration import register_plugins
 
         register_plugins(config, settings)
 

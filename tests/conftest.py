@@ -10,9 +10,9 @@ from hypothesis import settings
 from project import Project
 from trace_samples import save
 
-from pytest_opprof.analysis.lanes.summary import summarise
+from pytest_opprof.lanes.totals import summarise
 from pytest_opprof.report.summary import to_json
-from pytest_opprof.trace.readers import read_trace
+from pytest_opprof.traces.readers import read_trace
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 

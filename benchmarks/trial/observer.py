@@ -6,7 +6,7 @@ import msgspec
 
 from pytest_opprof.judge.limits import processes_for
 from pytest_opprof.judge.stopping import Need
-from pytest_opprof.runner.worker import sampling
+from pytest_opprof.run import sampling
 
 
 def _log(variable, line):

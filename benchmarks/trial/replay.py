@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from parts import FLAGS, Trial
 from tables import rates
 
+from pytest_opprof.baselines.format import for_baseline
 from pytest_opprof.judge.evidence import Evidence, Rules, Sample
 from pytest_opprof.judge.limits import BASELINE_PROCESSES
 from pytest_opprof.judge.stopping import next_sample
 from pytest_opprof.judge.verdict import decide
 from pytest_opprof.model.timing import Pair, Timing, steps_us
-from pytest_opprof.store.reduction import for_baseline
 
 _SLOWDOWNS = {"source": (0, 0.15, 0.25), "ref": (0, 0.1), "samples": (0, 0.25, 0.5, 1.0)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,17 +10,17 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from pytest_opprof.analysis.causes.diagnosis import describe_additions, diagnose
-from pytest_opprof.git.versions import files_at, read_blobs
+from pytest_opprof.baselines.format import CorruptBaseline, NewerBaseline, decode
+from pytest_opprof.causes.diagnosis import describe_additions, diagnose
+from pytest_opprof.history.commits import files_at, read_blobs
 from pytest_opprof.judge.evidence import Rules
 from pytest_opprof.judge.work_gate import compare_work, describe_work, same_work
 from pytest_opprof.model.metrics import METRICS
-from pytest_opprof.model.ranks import name_ranks
 from pytest_opprof.model.record import Conditions, Record
 from pytest_opprof.model.timing import median_us
-from pytest_opprof.model.units import format_change, format_metric, format_us
+from pytest_opprof.model.units import format_change, format_metric, format_us, name_ranks, printable
+from pytest_opprof.report.markdown import code_block, code_span
 from pytest_opprof.report.message import describe_culprit
-from pytest_opprof.store.format import CorruptBaseline, NewerBaseline, decode
 
 Kind = Literal["more work", "slower", "removed", "changed", "less work", "faster", "renamed", "new"]
 WORST_FIRST: tuple[Kind, ...] = get_args(Kind)
@@ -178,3 +179,42 @@ def _time_us(record: Record) -> float | None:
 
 def _where(key: _Key) -> str:
     return f"{key.machine}: {key.conditions}"
+
+
+_MOST_CHARS = 60_000  # GitHub refuses a comment of more than 65,536
+_ABOUT_TIME = (
+    "The two stored times were recorded at different moments, so on a shared machine they can "
+    "differ by noise alone. `pytest --opprof-against` compares time closely."
+)
+
+
+def to_text(found: Changes, ref: str) -> str:
+    lines = [f"baselines, compared with {ref}: {_counts(found)}"]
+    for one in found.changes:
+        lines += ["", f"{one.kind}: {one.label}  [{one.where}]"]
+        lines += [f"  {line}" for line in one.lines]
+    remarks = [*(f"cannot be read: {error}" for error in found.errors), *found.notes]
+    remarks += [_ABOUT_TIME] * any(one.timed for one in found.changes)
+    lines += [""] * bool(remarks) + remarks
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def to_markdown(found: Changes, ref: str) -> str:
+    parts = [f"**Cannot be read:** {code_span(error)}\n\n" for error in found.errors]
+    parts += [f"{code_span(note)}\n\n" for note in found.notes]
+    for one in found.changes:
+        title = f"**{one.kind}** {code_span(one.label)} in {code_span(one.where)}"
+        parts.append(title + code_block("text", "\n".join(map(printable, one.lines))))
+    text = f"### opprof: baselines, compared with {code_span(ref)}: {_counts(found)}\n\n"
+    for number, part in enumerate(parts):
+        if len(text) + len(part) > _MOST_CHARS:
+            text += f"`opprof changes` lists {len(parts) - number} more.\n\n"
+            break
+        text += part
+    return text + f"{_ABOUT_TIME}\n" * any(one.timed for one in found.changes)
+
+
+def _counts(found: Changes) -> str:
+    kinds = Counter[str](one.kind for one in found.changes) + Counter(unreadable=len(found.errors))
+    words = {"more work": "with more work", "less work": "with less work"}
+    return ", ".join(f"{n} {words.get(kind, kind)}" for kind, n in kinds.items()) or "no change"

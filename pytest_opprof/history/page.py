@@ -9,8 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pytest_opprof.history.series import PLOTTED, History, Line, Point, Stop
-from pytest_opprof.history.shifts import Shift, find_shifts, find_steps
+from pytest_opprof.history.over_time import (
+    PLOTTED,
+    History,
+    Line,
+    Point,
+    Shift,
+    Stop,
+    find_shifts,
+    find_steps,
+)
 from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.units import format_change, format_metric
 from pytest_opprof.report.files import write_whole

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from pytest_opprof.judge import limits
 from pytest_opprof.judge.compile_rule import BUDGET
+from pytest_opprof.judge.estimators import Noise, Score, mean_of, ratio_score, time_score
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.paired_rule import PAIR_NOISE
-from pytest_opprof.judge.statistics import Noise, Score, mean_of, ratio_score, time_score
 from pytest_opprof.model.metrics import BUDGETS, METRICS
 from pytest_opprof.model.timing import Timing, is_uneven, median_us
 from pytest_opprof.model.units import format_metric, format_us

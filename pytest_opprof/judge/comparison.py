@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from pytest_opprof.judge.estimators import Estimate
 from pytest_opprof.judge.evidence import Check
 from pytest_opprof.judge.result import Verdict
-from pytest_opprof.judge.statistics import Estimate
 from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.timing import Timing, median_us
 from pytest_opprof.model.units import format_change, format_us

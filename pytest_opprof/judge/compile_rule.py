@@ -6,9 +6,9 @@ import math
 from typing import NamedTuple
 
 from pytest_opprof.judge import limits
+from pytest_opprof.judge.estimators import Noise, Score, mean_of
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.result import Verdict
-from pytest_opprof.judge.statistics import Noise, Score, mean_of
 from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.timing import CompileTime, median_compile
 from pytest_opprof.model.units import format_change, format_us, plural

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pytest_opprof.analysis.causes.places import Edit
+from pytest_opprof.causes.places import Edit
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.model.record import Record
 from pytest_opprof.model.timing import CompileTime, Pair, Timing

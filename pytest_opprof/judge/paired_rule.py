@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from pytest_opprof.judge import limits
 from pytest_opprof.judge.comparison import Comparison
+from pytest_opprof.judge.estimators import Noise, mean_of, ratio_score
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Verdict
-from pytest_opprof.judge.statistics import Noise, mean_of, ratio_score
 from pytest_opprof.model.timing import median_us, steps_us
 from pytest_opprof.model.units import format_us, plural
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from statistics import fmean, stdev
 
+from pytest_opprof.judge.estimators import reach
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
-from pytest_opprof.judge.statistics import reach
 from pytest_opprof.judge.work_gate import compare_work
 from pytest_opprof.model.units import format_metric
 from pytest_opprof.model.work import Work

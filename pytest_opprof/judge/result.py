@@ -6,9 +6,9 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from pytest_opprof.analysis.causes.culprits import Culprit
-from pytest_opprof.analysis.causes.places import Edit
-from pytest_opprof.analysis.headroom.result import Headroom
+from pytest_opprof.causes.culprits import Culprit
+from pytest_opprof.causes.places import Edit
+from pytest_opprof.model.headroom import Headroom
 from pytest_opprof.model.work import Work
 
 Verdict = Literal[

@@ -1,6 +1,9 @@
-"""Figures as people read them: three significant digits and a unit."""
+"""Figures as people read them: three significant digits and a unit, and lists of ranks."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
 
 
 def _scaled(value: float, units: tuple[str, ...]) -> str:
@@ -47,3 +50,12 @@ def plural(count: float, noun: str, nouns: str = "") -> str:
 def printable(text: str) -> str:
     """One line, with control characters spelt out, so that a name cannot steer a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Such as "rank 1" or "ranks 0, 2, 4 to 63". They must be in order."""
+    parts = []
+    for _, pairs in groupby(enumerate(ranks), key=lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        parts += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else run
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(parts)}"

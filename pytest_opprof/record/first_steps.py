@@ -9,18 +9,23 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 
 from torch.profiler import record_function
 
-from pytest_opprof.record.compiler.cold import ready_inductor
-from pytest_opprof.record.compiler.frames import abandoned_frames, frames_compiled, keep_records
-from pytest_opprof.record.compiler.state import compiler_in_use, eager_for_now
-from pytest_opprof.record.compiler.times import CompileClock
+from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices import find_device
 from pytest_opprof.record.plan import Plan, Recording
-from pytest_opprof.record.private import OperatorWatch, is_in_backward
-from pytest_opprof.record.profiler.guard import ProfilerGuard
-from pytest_opprof.record.profiler.host import HostProfile
 from pytest_opprof.record.stepper import Stepper, Steps
-from pytest_opprof.record.timing.clock import Clock
-from pytest_opprof.trace import labels
+from pytest_opprof.record.torch_private.dispatch import OperatorWatch, is_in_backward
+from pytest_opprof.record.torch_private.dynamo import (
+    CompileClock,
+    abandoned_frames,
+    compiler_in_use,
+    eager_for_now,
+    frames_compiled,
+    keep_records,
+)
+from pytest_opprof.record.torch_private.host_profile import HostProfile
+from pytest_opprof.record.torch_private.inductor import ready_inductor
+from pytest_opprof.record.torch_private.profiler import ProfilerGuard
+from pytest_opprof.traces import labels
 
 __tracebackhide__ = True
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pytest_opprof.record.explain.code import Owner, UserCode
+from pytest_opprof.record.explain.user_code import Owner, UserCode
 from pytest_opprof.record.stepper import Stepper, Steps
-from pytest_opprof.trace.sites import Place
+from pytest_opprof.traces.sites import Place
 
 __tracebackhide__ = True
 

@@ -1,4 +1,4 @@
-"""Looks for what the schedule's few steps cannot show: an occasional step, and leaks."""
+"""Looks for what the schedule's steps cannot show: occasional steps, leaks and other workers."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_opprof.model.timing import looks_uneven
-from pytest_opprof.record.explain.code import UserCode
+from pytest_opprof.record.explain.user_code import UserCode
 from pytest_opprof.record.heap import HeapWatch, measure_leak
-from pytest_opprof.record.plan import Plan, Recording
+from pytest_opprof.record.plan import OTHER_THREADS, Plan, Recording
 from pytest_opprof.record.profiling import Profiles
 from pytest_opprof.record.stepper import Stepper, Steps
-from pytest_opprof.trace.model import Kind, Trace
+from pytest_opprof.record.threads import count_other_threads
+from pytest_opprof.record.torch_private.c10d import process_group_backend
+from pytest_opprof.traces.events import Kind, Trace
 
 __tracebackhide__ = True
 
@@ -126,3 +128,23 @@ def _calls(trace: Trace) -> list[int]:
         if event.kind is Kind.OP and index >= 0 and event.start_ns <= steps[index][1]:
             hashes[index] += hash((event.name, str(event.inputs and event.inputs.shapes)))
     return hashes
+
+
+def look_further(later: LaterSteps, *, timed: bool, in_job: bool) -> Steps[None]:
+    recording, stepper, profiles = later.recording, later.stepper, later.profiles
+    uncounted = profiles.last.uncounted  # beside the schedule's steps
+    backend = process_group_backend()
+    has_peers = backend not in (None, "fake")  # and threads of torch's that talk to them
+    threaded = recording.threads > 1 or recording.has_kernels or has_peers
+    if backend == "fake" and timed:
+        recording.notes.append("the fake process group sends nothing, so the time leaves that out")
+    if uncounted.threads_were_busy and not threaded:
+        recording.unseen = OTHER_THREADS
+    try:
+        if not recording.threads_known:
+            yield from count_other_threads(recording, stepper, profiles, torch_has_threads=threaded)
+        yield from later.watch()
+    finally:
+        for note in uncounted.notes_on_processes(other_ranks=has_peers and not in_job):
+            recording.unseen = "other processes"
+            recording.notes.append(note)

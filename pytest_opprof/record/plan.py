@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytest_opprof.model.timing import CompileTime, Timing
-from pytest_opprof.trace.model import Trace
-from pytest_opprof.trace.sites import GraphLines, Marked, Place, PythonProfile, PythonTime
+from pytest_opprof.traces.events import Trace
+from pytest_opprof.traces.sites import GraphLines, Marked, Place, PythonProfile, PythonTime
 
 OTHER_THREADS = "other threads"
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"

@@ -12,29 +12,30 @@ from typing import Protocol
 import torch
 
 from pytest_opprof.record import explain
-from pytest_opprof.record.compiler import recompiles
+from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices import find_device, traced_activities
 from pytest_opprof.record.devices.base import Device
-from pytest_opprof.record.explain.code import UserCode
+from pytest_opprof.record.explain.user_code import UserCode
 from pytest_opprof.record.first_steps import FirstSteps
-from pytest_opprof.record.further import look_further
-from pytest_opprof.record.garbage import GarbageLimit
-from pytest_opprof.record.later_steps import LaterSteps
+from pytest_opprof.record.later_steps import LaterSteps, look_further
+from pytest_opprof.record.pacing import MIN_ROUNDS, Pace, Pacer
 from pytest_opprof.record.plan import DeviceAbsent, Plan, Recording, TooLargeToProfile, Unmeasurable
-from pytest_opprof.record.profiler.guard import ProfilerGuard
-from pytest_opprof.record.profiler.host import prime_profiler
-from pytest_opprof.record.profiler.ranges import emit_ranges
-from pytest_opprof.record.profiler.size import fit_to_size
-from pytest_opprof.record.profiling import Profiles
-from pytest_opprof.record.ranks.lockstep import ONE_PROCESS, Ranks
-from pytest_opprof.record.steady import manual_gc, settle_allocator, torch_threads
+from pytest_opprof.record.process_state import (
+    GarbageLimit,
+    manual_gc,
+    settle_allocator,
+    torch_threads,
+)
+from pytest_opprof.record.profiling import Profiles, fit_to_size
+from pytest_opprof.record.ranks import ONE_PROCESS, Ranks
+from pytest_opprof.record.schedule import emit_ranges
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 from pytest_opprof.record.threads import OtherThreads
-from pytest_opprof.record.timed_passes import TimedPasses
-from pytest_opprof.record.timing.clock import Clock
-from pytest_opprof.record.timing.pacing import MIN_ROUNDS, Pace, Pacer
-from pytest_opprof.record.timing.throttling import ClockWatch
-from pytest_opprof.record.timing.tracers import find_tracer
+from pytest_opprof.record.timed_passes import ClockWatch, TimedPasses
+from pytest_opprof.record.torch_private import recompiles
+from pytest_opprof.record.torch_private.host_profile import prime_profiler
+from pytest_opprof.record.torch_private.profiler import ProfilerGuard
+from pytest_opprof.record.tracers import find_tracer
 
 __tracebackhide__ = True
 

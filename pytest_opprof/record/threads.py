@@ -10,12 +10,12 @@ from typing import Any
 
 from torch.profiler import record_function
 
+from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.plan import OTHER_THREADS, Plan, Recording
-from pytest_opprof.record.profiler.events import all_threads_options
 from pytest_opprof.record.profiling import Profiles
 from pytest_opprof.record.stepper import Stepper, Steps
-from pytest_opprof.record.timing.clock import Clock
-from pytest_opprof.trace import labels
+from pytest_opprof.record.torch_private.kineto_events import all_threads_options
+from pytest_opprof.traces import labels
 
 __tracebackhide__ = True
 

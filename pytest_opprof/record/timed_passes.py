@@ -3,20 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from statistics import median
 
+from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices.base import Device
+from pytest_opprof.record.pacing import MIN_ROUNDS, Pace, Pacer, drift
 from pytest_opprof.record.plan import Recording, Unmeasurable
-from pytest_opprof.record.profiler.guard import ProfilerGuard
-from pytest_opprof.record.profiler.scheduled import OTHER_PROFILER
-from pytest_opprof.record.ranks.lockstep import Ranks
+from pytest_opprof.record.ranks import Ranks
+from pytest_opprof.record.schedule import OTHER_PROFILER
 from pytest_opprof.record.stepper import Stepper, Steps
-from pytest_opprof.record.timing.clock import Clock
-from pytest_opprof.record.timing.collector import CollectorWatch
-from pytest_opprof.record.timing.pacing import MIN_ROUNDS, Pace, Pacer, drift
-from pytest_opprof.record.timing.timer import Timer, to_timing
-from pytest_opprof.record.timing.tracers import TIMING_BEGINS
+from pytest_opprof.record.timer import CollectorWatch, Timer, to_timing
+from pytest_opprof.record.torch_private.profiler import ProfilerGuard
+from pytest_opprof.record.tracers import TIMING_BEGINS
 
 __tracebackhide__ = True
+
+_THROTTLED_BELOW = 0.9
+
+
+class ClockWatch:
+    def __init__(self) -> None:
+        self._readings_mhz: list[int] = []
+
+    def read(self, device: Device) -> None:
+        if mhz := device.clock_mhz():
+            self._readings_mhz.append(mhz)
+
+    def notes(self) -> list[str]:
+        """A clock that is still rising, or dips once, is not throttled."""
+        if len(self._readings_mhz) < 4:
+            return []
+        top_mhz = max(self._readings_mhz)
+        later_mhz = median(self._readings_mhz[self._readings_mhz.index(top_mhz) :])
+        if later_mhz >= _THROTTLED_BELOW * top_mhz:
+            return []
+        return [
+            f"the device's clock fell from {top_mhz} to {later_mhz:.0f} MHz, so it may be "
+            "throttled; let it cool, or lock its clocks"
+        ]
 
 
 class TimedPasses:

@@ -11,17 +11,16 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from pytest_opprof.analysis.causes.culprits import Culprit, pair_rows
-from pytest_opprof.analysis.lanes.job import Job
+from pytest_opprof.causes.culprits import Culprit, pair_rows
 from pytest_opprof.judge.compile_rule import describe_compile
 from pytest_opprof.judge.result import WORST_FIRST, Result
+from pytest_opprof.lanes.stragglers import Job
 from pytest_opprof.model import units
 from pytest_opprof.model.metrics import COUNTS
-from pytest_opprof.report import job as job_tables
+from pytest_opprof.report import job_tables as job_tables
 from pytest_opprof.report import plots, roofline
-from pytest_opprof.report.anchor import anchor
 from pytest_opprof.report.files import write_whole
-from pytest_opprof.report.message import describe_place
+from pytest_opprof.report.message import anchor, describe_place
 from pytest_opprof.report.privacy import HomeHider
 from pytest_opprof.report.terminal import (
     describe_reference,
@@ -30,7 +29,7 @@ from pytest_opprof.report.terminal import (
     worst_first,
 )
 from pytest_opprof.report.timeline import Shown, TimelinePacker
-from pytest_opprof.trace.model import Trace
+from pytest_opprof.traces.events import Trace
 
 MAX_TABLE_ROWS = 50
 _DASH = "\N{EN DASH}"

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from pytest_opprof.analysis.causes.culprits import Culprit
+from pytest_opprof.causes.culprits import Culprit
 from pytest_opprof.judge.result import Result
 from pytest_opprof.model.metrics import COUNTS
-from pytest_opprof.report import headroom
+from pytest_opprof.report import headroom_text
 
 FORMAT = 1
 
@@ -73,7 +73,7 @@ def _entry(result: Result) -> dict[str, Any]:
         "share_explained": result.share_explained,
         "edits": result.edits,
         "holders": work.holders if work else None,
-        "headroom": headroom.to_entry(result.headroom),
+        "headroom": headroom_text.to_entry(result.headroom),
     }
 
 

@@ -1,11 +1,14 @@
-"""The text of a failure."""
+"""The text of a failure, for the terminal and for an annotation on GitHub."""
 
 from __future__ import annotations
 
+import hashlib
+import re
 import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from pytest_opprof.analysis.causes.culprits import Culprit
+from pytest_opprof.causes.culprits import Culprit
 from pytest_opprof.judge.result import Result
 from pytest_opprof.model.metrics import row_field
 from pytest_opprof.model.units import (
@@ -17,8 +20,22 @@ from pytest_opprof.model.units import (
     printable,
 )
 from pytest_opprof.model.work import FusedLine, Row, Work
-from pytest_opprof.report.anchor import anchor
 from pytest_opprof.report.terminal import describe_reference
+
+_MAX_READABLE_CHARS = 48
+
+
+def anchor(test: str, name: str | None) -> str:
+    """Such as `test_block-3fa2c1`. The hash tells apart tests that read the same."""
+    path, _, parameters = test.partition("[")
+    function = re.split(r"::|[/\\]", path)[-1]
+    # A parameter or name that holds a path would put somebody's folders in the address.
+    details = [text for text in (parameters, name or "") if not re.search(r"[/\\]", text)]
+    words = re.findall(r"\w+", " ".join([function, *details]), flags=re.ASCII)
+    readable = "-".join(words)[:_MAX_READABLE_CHARS].rstrip("-") or "test"
+    digest = hashlib.sha256(ascii((test, name)).encode()).hexdigest()
+    return f"{readable}-{digest[:6]}"
+
 
 _SHOWN_CULPRITS = 3
 _MOST_NAME_CHARS = 100
@@ -146,3 +163,29 @@ def describe_culprit(culprit: Culprit) -> str:
     if place := describe_place(row):
         parts.append(place)
     return "   ".join(parts)
+
+
+_IN_MESSAGE = "%\r\n"
+_IN_PROPERTY = _IN_MESSAGE + ":,"
+
+
+def annotation(result: Result, test_line: int | None, root: Path, workspace: Path) -> str:
+    """Sources are relative to `root`, and GitHub wants them relative to `workspace`."""
+    places = [one.new.source.rpartition(":")[::2] for one in result.culprits[:3] if one.new]
+    places.append((result.test.partition("::")[0], str(test_line or 1)))
+    properties = {"title": f"{result.verdict}: {result.label}"}
+    for file, line in places:
+        if file and (path := root / file).is_file() and path.is_relative_to(workspace):
+            properties = {
+                "file": path.relative_to(workspace).as_posix(),
+                "line": line,
+                **properties,
+            }
+            break
+    listed = ",".join(f"{key}={_escape(value, _IN_PROPERTY)}" for key, value in properties.items())
+    message = "\n".join(explanation(result))
+    return f"::error {listed}::" + _escape(message, _IN_MESSAGE)
+
+
+def _escape(text: str, special: str) -> str:
+    return "".join(f"%{ord(char):02X}" if char in special else char for char in text)

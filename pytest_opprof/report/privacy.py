@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pytest_opprof.trace.model import Trace
+from pytest_opprof.traces.events import Trace
 
 # A trace file may come from someone else's machine.
 _ANY_HOME = r"(?:/home|/Users|[A-Za-z]:[\\/]+Users)[\\/]+[\w.-]+"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from pytest_opprof.analysis.headroom.result import Headroom, Place
+from pytest_opprof.model.headroom import Headroom, Place
 from pytest_opprof.model.units import format_bytes, format_flops
-from pytest_opprof.report.headroom import describe_limit, describe_peaks, describe_unmodelled
+from pytest_opprof.report.headroom_text import describe_limit, describe_peaks, describe_unmodelled
 
 _MOST_TICKS = 6
 _MARGIN = 1.6  # a factor, beyond the outermost values

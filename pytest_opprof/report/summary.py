@@ -9,15 +9,13 @@ from typing import Any
 
 import msgspec
 
-from pytest_opprof.analysis.headroom.result import Headroom
-from pytest_opprof.analysis.intervals import length_ns, span_ns, union
-from pytest_opprof.analysis.lanes.bubbles import total_by_cause_ns
-from pytest_opprof.analysis.lanes.job import Job
-from pytest_opprof.analysis.lanes.summary import Summary
-from pytest_opprof.analysis.lanes.swimlanes import LaneUse
+from pytest_opprof.lanes.stragglers import Job
+from pytest_opprof.lanes.swimlanes import LaneUse, total_by_cause_ns
+from pytest_opprof.lanes.totals import Summary
+from pytest_opprof.model.headroom import Headroom
 from pytest_opprof.model.units import format_flops, format_us, plural, printable
-from pytest_opprof.report.headroom import to_entry
-from pytest_opprof.report.job import (
+from pytest_opprof.report.headroom_text import to_entry
+from pytest_opprof.report.job_tables import (
     COLLECTIVE_TITLES,
     RANK_TITLES,
     collective_cells,
@@ -26,6 +24,7 @@ from pytest_opprof.report.job import (
     job_notes,
     rank_cells,
 )
+from pytest_opprof.traces.intervals import length_ns, span_ns, union
 
 _MOST_ROWS = 12
 _LANE_TITLES = (

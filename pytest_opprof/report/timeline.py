@@ -1,5 +1,8 @@
 """Packs traces for the viewer.
 
+Rows differ mostly in their numbers. Without those they fall into a few forms, each stored once, so
+the browser parses a fraction of the text. The file is still the one that `to_chrome` lays out.
+
 A trace is embedded once, as the rows of the Chrome trace that the reader can download. The viewer
 draws those same rows, with a layout worked out here: lanes, depths and idle gaps.
 """
@@ -12,21 +15,64 @@ import heapq
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from pytest_opprof.analysis.lanes.bubbles import Bubble, total_by_cause_ns
-from pytest_opprof.analysis.lanes.findings import Finding, find_findings
-from pytest_opprof.analysis.lanes.swimlanes import Overlap, Swimlanes, analyse, device_tasks
-from pytest_opprof.analysis.work.calls import stable_name
-from pytest_opprof.analysis.work.steps import split_steps
-from pytest_opprof.report.columns import to_columns
+from pytest_opprof.count.calls import stable_name
+from pytest_opprof.count.steps import split_steps
+from pytest_opprof.lanes.findings import Finding, find_findings
+from pytest_opprof.lanes.swimlanes import (
+    Bubble,
+    Overlap,
+    Swimlanes,
+    analyse,
+    device_tasks,
+    total_by_cause_ns,
+)
 from pytest_opprof.report.privacy import HomeHider
-from pytest_opprof.report.trim import first_steps, longest_events, merged_allocations, step_finder
-from pytest_opprof.trace.chrome import chrome_opening, chrome_rows, origin_ns, slice_order
-from pytest_opprof.trace.model import DEVICE_WORK, Event, Lane, Trace
+from pytest_opprof.traces.chrome import chrome_opening, chrome_rows, origin_ns, slice_order
+from pytest_opprof.traces.events import DEVICE_WORK, Event, Lane, Trace
+from pytest_opprof.traces.packing import (
+    first_steps,
+    longest_events,
+    merged_allocations,
+    step_finder,
+)
+
+_TIMES: tuple[str, ...] = ("ts", "dur")  # stored as whole nanoseconds
+# JavaScript must hold the difference of two of them exactly.
+_MAX_NUMBER = 2**52
+
+
+def to_columns(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Takes the rows apart. A column's name is its key, after a dot if it lies in `args`."""
+    forms: dict[str, int] = {}
+    form_of = []
+    columns: dict[str, list[int]] = defaultdict(lambda: [0])
+    for row in rows:
+        numbers = {key: round(row.pop(key) * 1000) for key in _TIMES if key in row}
+        if "id" in row and _fits(row["id"]):
+            numbers["id"] = row.pop("id")
+        args = row.get("args", {})
+        numbers.update({f".{key}": args.pop(key) for key in list(args) if _fits(args[key])})
+        form_of.append(forms.setdefault(json.dumps([row, list(numbers)]), len(forms)))
+        for name, number in numbers.items():
+            columns[name].append(number)
+    return {
+        "forms": [json.loads(form) for form in forms],
+        "formOf": form_of,
+        "deltas": {
+            name: [after - before for before, after in pairwise(numbers)]
+            for name, numbers in columns.items()
+        },
+    }
+
+
+def _fits(value: object) -> bool:
+    return type(value) is int and abs(value) < _MAX_NUMBER
+
 
 MAX_EVENTS = 200_000
 # The worst results come first, so they get the room. Later traces are kept short.

@@ -7,9 +7,9 @@ import pytest
 from report_samples import AWKWARD, device_trace, event, regression
 from viewer import Viewer
 
-from pytest_opprof.report.anchor import anchor
-from pytest_opprof.trace.chrome import to_chrome
-from pytest_opprof.trace.model import Kind, Lane, Trace
+from pytest_opprof.report.message import anchor
+from pytest_opprof.traces.chrome import to_chrome
+from pytest_opprof.traces.events import Kind, Lane, Trace
 
 
 def test_the_overview_sorts_filters_and_searches(page, visit):

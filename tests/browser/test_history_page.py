@@ -1,7 +1,7 @@
 """The history page as a reader meets it."""
 
+from pytest_opprof.history.over_time import History, Line, Point, Stop
 from pytest_opprof.history.page import write_page
-from pytest_opprof.history.series import History, Line, Point, Stop
 
 
 def test_charts_are_drawn_pointed_at_and_filtered(page, tmp_path):

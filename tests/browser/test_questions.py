@@ -9,7 +9,7 @@ from viewer import Viewer
 from pytest_opprof.cli import main
 from pytest_opprof.judge.result import Result
 from pytest_opprof.report.terminal import table
-from pytest_opprof.trace.model import Kind, Lane, Trace
+from pytest_opprof.traces.events import Kind, Lane, Trace
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import os
 import pytest
 from project import STEP, edit_environment
 
-from pytest_opprof.store import machine
+from pytest_opprof.baselines import machine
 
 TWO = STEP + STEP.replace("test_step", "test_other")
 

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from pytest_opprof.analysis.causes.diagnosis import diagnose
+from pytest_opprof.causes.diagnosis import diagnose
 from pytest_opprof.model.work import Row, Work
 
 MODEL = """\

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_opprof.store.format import decode
+from pytest_opprof.baselines.format import decode
 
 FAKE = """
 import torch.distributed as dist

@@ -106,7 +106,7 @@ def test_other_hardware_gives_no_timing_verdict_but_budgets_hold(project, args):
 
 @pytest.mark.parametrize("target", ["verdicts.attach_baseline", "measured.count_work"])
 def test_a_bug_of_our_own_fails_the_test_and_leaves_a_result(project, monkeypatch, target):
-    monkeypatch.setattr(f"pytest_opprof.runner.worker.{target}", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(f"pytest_opprof.run.{target}", lambda *args, **kwargs: 1 / 0)
     project.write("def test_step(opprof): opprof(spend, 1000)")
     run = project.update()
     assert (run.ret, run.only["verdict"], project.baselines()) == (1, "unmeasured", {})

@@ -9,7 +9,7 @@ from project import STEP
 from trace_samples import kineto, save, swimlane
 
 from pytest_opprof import Measurement, Opprof
-from pytest_opprof.runner.config.arguments import ARGUMENTS
+from pytest_opprof.marker import ARGUMENTS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_opprof.record import peaks
+from pytest_opprof.headroom import measured_peaks
 
 PRODUCT = """
 a = torch.ones(100, 100)
@@ -18,9 +18,9 @@ def test_step(opprof):
 
 def test_it_names_the_line_in_the_terminal_the_json_and_the_report(project, monkeypatch):
     # So quick that no real operator comes near it.
-    machine = peaks.MeasuredPeaks({"float32": 1e12}, {1: 1e13}, speed=1)
-    monkeypatch.setattr(peaks, "measure_peaks", lambda *_, bandwidth: machine)
-    monkeypatch.setattr(peaks, "cpu_speed", lambda threads: 1)
+    machine = measured_peaks.MeasuredPeaks({"float32": 1e12}, {1: 1e13}, speed=1)
+    monkeypatch.setattr(measured_peaks, "measure_peaks", lambda *_, bandwidth: machine)
+    monkeypatch.setattr(measured_peaks, "cpu_speed", lambda threads: 1)
     project.write(PRODUCT)
     run = project.run("--opprof-headroom")
     found = run.only["headroom"]
@@ -32,5 +32,5 @@ def test_it_names_the_line_in_the_terminal_the_json_and_the_report(project, monk
     assert "peaks measured on cpu, 1 thread: 1 TFLOP/s in float32" in run.text
     assert "Roofline plot" in (project.path / "reports/opprof.html").read_text()
 
-    monkeypatch.delattr(peaks, "measure_peaks")  # the cache must serve
+    monkeypatch.delattr(measured_peaks, "measure_peaks")  # the cache must serve
     assert project.run("--opprof-headroom").only["headroom"]["limit_us"] == pytest.approx(2)

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from pytest_opprof.analysis.causes.diagnosis import diagnose
-from pytest_opprof.analysis.work.rows import per_step
+from pytest_opprof.causes.diagnosis import diagnose
+from pytest_opprof.count.rows import per_step
 from pytest_opprof.model.work import Row, Work
 
 LIBRARY = """\

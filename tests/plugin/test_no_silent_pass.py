@@ -275,8 +275,8 @@ def test_a_run_that_did_none_of_its_job_fails(project):
 def test_a_large_step_is_profiled_in_part_or_refused(
     project, monkeypatch, operators, flops, has_memory
 ):
-    monkeypatch.setattr("pytest_opprof.record.profiler.size.PROFILE_BYTES", 1e6)
-    monkeypatch.setattr("pytest_opprof.record.profiler.size._events_per_operator", lambda _: 5)
+    monkeypatch.setattr("pytest_opprof.record.profiling.PROFILE_BYTES", 1e6)
+    monkeypatch.setattr("pytest_opprof.record.profiling._events_per_operator", lambda _: 5)
     project.write(TEMPLATE.format(old=f"mm({operators}), spend(30_000)", new="pass"))
     run = project.check(WORK_ONLY)
     assert (run.only["flops"], run.only["peak_bytes"] is not None) == (flops, has_memory)

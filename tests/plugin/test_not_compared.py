@@ -79,7 +79,7 @@ def test_time_that_cannot_be_compared_fails_unless_it_is_not_wanted(project):
 
 
 def test_a_step_that_has_become_too_large_to_profile_is_still_timed(project, monkeypatch):
-    monkeypatch.setattr("pytest_opprof.record.profiler.size.PROFILE_BYTES", 1e5)
+    monkeypatch.setattr("pytest_opprof.record.profiling.PROFILE_BYTES", 1e5)
     project.write("""
         def test_step(opprof):
             x, count = torch.ones(4), int(setting("COUNT"))

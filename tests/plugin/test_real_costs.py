@@ -101,7 +101,7 @@ def test_workers_gain_nothing_from_the_other_sides_turn(project):
 def test_waiting_for_a_core_that_the_steps_own_thread_holds_is_part_of_the_time(project):
     project.write("""
         import fake_time
-        from pytest_opprof.record.timing.clock import Clock
+        from pytest_opprof.record.clock import Clock
         def test_step(opprof, monkeypatch):
             # The measuring thread never computes: it always waits for a core.
             monkeypatch.setattr(Clock, "thread_ns", staticmethod(lambda: 0))

@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from pytest_opprof.cli import main
-from pytest_opprof.history.bisect.runs import Runs
+from pytest_opprof.history.bisect.pytest_runs import Runs
 
 TEST = """
     import library

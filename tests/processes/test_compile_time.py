@@ -4,11 +4,11 @@ TEST = """
     from pathlib import Path
     import model
     from pytest_opprof.model.timing import CompileTime
-    from pytest_opprof.record.compiler import times
+    from pytest_opprof.record.torch_private import dynamo
 
     @pytest.mark.perf(compile_time=True, explain=False)
     def test_step(opprof, monkeypatch):
-        monkeypatch.setattr(times, "add_up", lambda _: CompileTime(model.COMPILE_US, 0, 0, "cold"))
+        monkeypatch.setattr(dynamo, "add_up", lambda _: CompileTime(model.COMPILE_US, 0, 0, "cold"))
         cache = os.environ["TORCHINDUCTOR_CACHE_DIR"]
         if cache != os.environ["USUAL"]:
             assert not os.listdir(cache)

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from project import STEP
 
-from pytest_opprof.runner.replicas.memory import available_bytes
-from pytest_opprof.runner.worker.lock import DeviceLock
+from pytest_opprof.replicas.lock import DeviceLock
+from pytest_opprof.replicas.pool import available_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sends signals, and reads /proc")
 OUTPUTS = ("results.json", "out.md", "reports/opprof.html")
@@ -65,8 +65,8 @@ def test_a_full_temporary_folder_gives_no_traceback(project, monkeypatch):
     project.update()
     project.write(STEP + "# edited")
     monkeypatch.setattr("tempfile.mkdtemp", full)
-    monkeypatch.setattr("pytest_opprof.runner.worker.lock._ticket", full)
-    monkeypatch.setattr("pytest_opprof.runner.controller.spool.Spool.put", full)
+    monkeypatch.setattr("pytest_opprof.replicas.lock._ticket", full)
+    monkeypatch.setattr("pytest_opprof.run.outputs.Spool.put", full)
     run = project.check(SLOW=3, runs=None)
     assert (run.only["verdict"], "No space left" in run.only["reason"]) == ("regressed", True)
     assert "Traceback" not in run.text
@@ -94,7 +94,7 @@ def test_an_interrupt_tears_down_a_replicas_session_fixtures(project):
 
 
 def test_no_process_is_started_that_would_not_fit(project, monkeypatch):
-    monkeypatch.setattr("pytest_opprof.runner.replicas.pool.available_bytes", lambda: 50e6)
+    monkeypatch.setattr("pytest_opprof.replicas.pool.available_bytes", lambda: 50e6)
     project.write(STEP)
     run = project.update(runs=None)
     assert (run.only["stored"], run.only["processes"]) == (True, 1)

@@ -192,7 +192,7 @@ def test_ranks_that_differ_stay_together(project):
 
 
 LOST = f"""{GROUP}
-from pytest_opprof.record.ranks import watchdog
+from pytest_opprof.torchrun import watchdog
 watchdog.SILENT_S = 2 if PLANT == "die" else 30
 
 def test_step(opprof):

@@ -18,11 +18,11 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, record_function
 
-from pytest_opprof.analysis.work.steps import split_steps
+from pytest_opprof.count.steps import split_steps
 from pytest_opprof.record.devices import base
 from pytest_opprof.record.devices.accelerator import Accelerator
-from pytest_opprof.trace.model import Event, Kind, Lane
-from pytest_opprof.trace.readers import read_trace
+from pytest_opprof.traces.events import Event, Kind, Lane
+from pytest_opprof.traces.readers import read_trace
 
 card = types.SimpleNamespace(name="Fake GPU", uuid="0a1b")
 _queued_us = []

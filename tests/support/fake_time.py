@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from pytest_opprof.record.timing.clock import Clock
+from pytest_opprof.record.clock import Clock
 
 now_ns = 0
 _noise = random.Random(0)

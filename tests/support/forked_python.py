@@ -21,8 +21,8 @@ import weakref
 
 _PRELOADED = (
     *("torch", "torch._dynamo", "scipy.special", "jinja2", "pytest"),
-    *(f"pytest_opprof.runner.{name}" for name in ("registration", "worker.session")),
-    *(f"pytest_opprof.runner.replicas.{name}" for name in ("session", "measurer")),
+    *(f"pytest_opprof.run.{name}" for name in ("registration", "session")),
+    *(f"pytest_opprof.replicas.{name}" for name in ("serving", "replica_measurer")),
     "pytest_opprof.report.html",
 )
 _NUMBER = struct.Struct("i")

@@ -2,10 +2,10 @@
 
 import random
 
-from pytest_opprof.analysis.causes.culprits import find_culprits
+from pytest_opprof.causes.culprits import find_culprits
 from pytest_opprof.judge.result import Result
 from pytest_opprof.model.work import Count, Row, Work
-from pytest_opprof.trace.model import Allocation, Event, Inputs, Kind, Lane, Trace
+from pytest_opprof.traces.events import Allocation, Event, Inputs, Kind, Lane, Trace
 
 AWKWARD = """</script><img src=x onerror="alert('x')"> & 注意力 {{ 1 }}"""
 # Far from zero, as a real clock is, and beyond what a float holds exactly.

@@ -1,33 +1,50 @@
 """Holds the import directions."""
 
 import ast
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
+from project import STEP
 
 import pytest_opprof
 
 ROOT = Path(pytest_opprof.__file__).parent
-LAYERS = {"model", "trace", "record", "analysis", "judge", "store", "report", "runner", "doctor"}
-LAYERS |= {"git", "history", "commands"}
+PARTS = {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")}
+GUARDED = PARTS | {"torch", "torch_npu", "pytest", "_pytest", "xdist"}
+OPTIONAL = {"headroom", "torchrun", "pytest_benchmark", "history", "doctor", "commands"}
+DATA = {"model", "traces"}
+ANALYSIS = DATA | {"count", "lanes", "causes"}
+ENTRY = {"options", "marker", "failing", "fixture", "pytest", "_pytest"}
+GATE = ANALYSIS | ENTRY | {"record", "judge", "baselines", "oldcode", "report", "replicas", "run"}
 MAY_IMPORT = {
     "model": set(),
-    "trace": set(),
-    "record": {"model", "trace", "torch", "torch_npu"},
-    "analysis": {"model", "trace"},
-    "judge": {"analysis", "model", "trace"},
-    "store": {"model"},
-    "report": {"judge", "analysis", "model", "trace"},
-    "doctor": {"store", "model", "pytest", "torch"},  # the last two in the tests that it copies
-    "runner": LAYERS - {"doctor", "history", "commands"} | {"pytest", "_pytest", "xdist"},
-    "plugin.py": {"runner", "pytest"},
-    "history": {"store", "report", "judge", "analysis", "model", "trace", "git"},
-    "git": set(),
-    "commands": LAYERS - {"runner", "record"},
-    "cli.py": {"commands", "history", "git", "report", "trace"},
-    "__init__.py": {"runner", "analysis"},
+    "traces": set(),
+    "record": DATA | {"torch", "torch_npu"},
+    "count": DATA | {"lanes"},
+    "lanes": DATA | {"count"},
+    "causes": DATA | {"count"},
+    "judge": ANALYSIS,
+    "baselines": {"model"},
+    "report": ANALYSIS | {"judge"},
+    "oldcode": DATA | {"baselines", "causes", "options", "pytest"},
+    "replicas": GATE,
+    "run": GATE | {"headroom", "torchrun", "pytest_benchmark"},  # those only when asked for
+    "options": {"marker", "pytest"},
+    "marker": {"failing", "model", "record", "pytest"},
+    "failing": {"pytest"},
+    "fixture": ENTRY | {"record", "run"},
+    "plugin": ENTRY | {"run", "pytest_benchmark"},
+    "headroom": GATE | {"torch"},
+    "torchrun": GATE | {"torch"},
+    "pytest_benchmark": GATE,
+    "history": GATE - {"record"},
+    "doctor": {"baselines", "model", "pytest", "torch"},  # the last two in the tests that it copies
+    "commands": ANALYSIS | {"judge", "report", "headroom", "history", "doctor"},
+    "cli": {"commands", "history", "oldcode", "report", "traces"},
+    "__init__": {"fixture", "count"},
 }
-GUARDED = LAYERS | {"torch", "torch_npu", "pytest", "_pytest", "xdist", "plugin", "cli"}
 
 
 def imports(path):
@@ -39,11 +56,24 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("part", sorted({p.relative_to(ROOT).parts[0] for p in ROOT.rglob("*.py")}))
+@pytest.mark.parametrize("part", sorted(PARTS))
 def test_import_directions(part):
-    for path in [ROOT / part] if part.endswith(".py") else (ROOT / part).rglob("*.py"):
+    for path in [*ROOT.glob(f"{part}.py"), *(ROOT / part).rglob("*.py")]:
         used = {name.removeprefix("pytest_opprof.").partition(".")[0] for name in imports(path)}
         assert used & GUARDED <= MAY_IMPORT[part] | {part}, path
+
+
+def test_a_check_loads_no_optional_feature(project):
+    with (project.path / "conftest.py").open("a") as conftest:
+        conftest.write("\nimport atexit, sys; atexit.register(lambda: print(*sys.modules))")
+    project.write(STEP)
+    loaded = re.findall(r"pytest_opprof\.(\w+)", project.check(subprocess=True).text)
+    assert ("judge" in loaded, OPTIONAL.intersection(loaded)) == (True, set())
+
+
+def test_no_two_files_have_one_name():
+    names = Counter(path.name for path in ROOT.rglob("*.py"))
+    assert [name for name, count in names.items() if count > 1] == ["__init__.py"]
 
 
 def test_the_public_names():

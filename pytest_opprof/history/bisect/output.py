@@ -8,8 +8,7 @@ from itertools import groupby
 
 import msgspec
 
-from pytest_opprof.history.bisect.findings import Findings, Unresolved
-from pytest_opprof.history.bisect.readings import Answer, Question
+from pytest_opprof.history.bisect.readings import Answer, Findings, Question, Unresolved
 from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.units import format_change, format_metric, plural, printable
 

@@ -1,8 +1,9 @@
-"""The questions that the search asks, and the answers, cut down to what it needs."""
+"""The search's questions, their answers, the figure that it follows, and what it finds."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pytest_opprof.judge.result import Result
+from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.work import Work
 from pytest_opprof.report.message import explanation
 
@@ -108,3 +110,81 @@ def _levels(work: Work | None) -> dict[str, float]:
         if name in levels and steps:
             levels[name] = max(steps) if name == "peak_bytes" else fmean(steps)
     return levels
+
+
+# A test's own tolerance for a count may be tighter than the default. So a quarter of the whole
+# growth is followed even where the default would let it pass.
+_TELLING_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Target:
+    key: Key
+    metric: str
+    least: float  # the smallest rise that is worth following
+
+    def span(self, reading: Reading | None) -> tuple[float, float] | None:
+        """The old level and the new."""
+        if reading and self.metric in reading.log_ratios:
+            return 0.0, reading.log_ratios[self.metric]
+        if reading and self.metric in reading.counts and self.metric in reading.old_counts:
+            return reading.old_counts[self.metric], reading.counts[self.metric]
+        return None
+
+    def rise(self, reading: Reading | None) -> float:
+        old, new = self.span(reading) or (0, 0)
+        return new - old
+
+    @property
+    def is_time(self) -> bool:
+        return METRICS[self.metric].is_time
+
+
+def choose_target(ends: Reading, metric: str) -> Target:
+    rules = METRICS[metric]
+    if rules.is_time:
+        tolerance = rules.tolerance if metric == "compile_us" else ends.tolerance
+        return Target(ends.key, metric, math.log1p(tolerance or 0))
+    was, now = ends.old_counts[metric], ends.counts[metric]
+    failing = max((rules.tolerance or 0) * was, rules.least_growth)
+    return Target(ends.key, metric, max(0, min(failing, (now - was) * _TELLING_SHARE)))
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A commit that regressed against its parent, by the test's own rules."""
+
+    commit: str
+    parent: str
+    metric: str
+    reading: Reading
+    merged_by: str | None = None
+
+
+@dataclass(frozen=True)
+class Unresolved:
+    """A regression from `old` to `new` that no single commit could be blamed for."""
+
+    kind: Literal["gradual", "skipped"]
+    key: Key
+    metric: str
+    change: float | None
+    old: str
+    new: str
+    candidates: tuple[str, ...] = ()  # where the commits before `new` do not run
+
+
+@dataclass
+class Findings:
+    good: str
+    bad: str
+    measurements: int = 0
+    unjudged: int = 0  # of those: too noisy, or not comparable
+    culprits: list[Culprit] = field(default_factory=list)
+    unresolved: list[Unresolved] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # why each commit did not run
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def regressed(self) -> bool:
+        return bool(self.culprits or self.unresolved)

@@ -9,17 +9,114 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from posixpath import normpath
+from statistics import median, pvariance
 
 from msgspec.structs import replace
 
-from pytest_opprof.git.commits import CommitGraph
-from pytest_opprof.history.bisect.findings import Culprit, Findings, Unresolved
-from pytest_opprof.history.bisect.levels import Levels, Rise
-from pytest_opprof.history.bisect.readings import Answer, Effort, Key, Question, Reading
-from pytest_opprof.history.bisect.target import Target, choose_target
+from pytest_opprof.history.bisect.readings import (
+    Answer,
+    Culprit,
+    Effort,
+    Findings,
+    Key,
+    Question,
+    Reading,
+    Target,
+    Unresolved,
+    choose_target,
+)
+from pytest_opprof.history.commits import CommitGraph
+from pytest_opprof.history.repository import BadInput
+from pytest_opprof.judge.paired_rule import PAIR_NOISE
 from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.units import format_change
+
+_MOST_READINGS = 3  # of one commit: the fewest whose median outvotes an accident
+_CLEAR_ERRORS = 2.5  # noise alone rises this far in under 1% of steps
+_FEW_SKIPPED = 2  # more in one stretch are probably a run of broken commits
+
+
+@dataclass(frozen=True)
+class Rise:
+    """From one measured commit to the next, which are given by their places on the path."""
+
+    low: int
+    high: int
+    size: float
+    error: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.size > _CLEAR_ERRORS * self.error
+
+
+class Levels:
+    """A time is a log ratio to the path's first commit, and a count is itself.
+
+    Every time is taken in turns with that one commit, so errors do not add up along the path.
+    """
+
+    def __init__(
+        self,
+        first: float,
+        last: float,
+        length: int,
+        read: Callable[[int], float | None],
+        *,
+        exact: bool,
+    ) -> None:
+        self._readings = {0: [first], length - 1: [last]}
+        self._tries = {0: _MOST_READINGS}
+        self._read = read
+        self._exact = exact
+        self.skipped: set[int] = set()
+
+    def level(self, place: int) -> float:
+        return median(self._readings[place])
+
+    def rise(self, low: int, high: int) -> Rise:
+        error = math.hypot(self._error(low), self._error(high))
+        return Rise(low, high, self.level(high) - self.level(low), error)
+
+    def rises(self) -> Iterator[Rise]:
+        return (self.rise(*ends) for ends in pairwise(sorted(self._readings)))
+
+    def split(self, rise: Rise) -> bool:
+        """Measures a commit inside it. False if none is left that might run."""
+        inside = range(rise.low + 1, rise.high)
+        untried = [place for place in inside if place not in self.skipped]
+        if not untried:
+            return False
+        place = untried[(len(untried) - 1) // 2]
+        if len(inside) - len(untried) > _FEW_SKIPPED:
+            tried = [rise.low, *sorted(self.skipped.intersection(inside)), rise.high]
+            place = sum(max(pairwise(tried), key=lambda ends: ends[1] - ends[0])) // 2
+        if (level := self._read(place)) is None:
+            self.skipped.add(place)
+        else:
+            self._readings[place] = [level]
+        return True
+
+    def sharpen(self, rise: Rise) -> bool:
+        """Measures one of its ends again. False if that can tell no more."""
+        place = min(rise.low, rise.high, key=lambda one: self._tries.get(one, 1))
+        if self._exact or (tries := self._tries.get(place, 1)) >= _MOST_READINGS:
+            return False
+        self._tries[place] = tries + 1
+        if (level := self._read(place)) is not None:
+            self._readings[place].append(level)
+        return True
+
+    def _error(self, place: int) -> float:
+        if self._exact or place == 0:
+            return 0.0
+        readings = self._readings[place]
+        return math.sqrt(max(PAIR_NOISE.prior**2, pvariance(readings)) / len(readings))
+
 
 Ask = Callable[[Question], Answer]
 _MOST_ACQUITTED = 3  # on one path; after that, the slowdown is spread over many commits
@@ -201,3 +298,44 @@ class Search:
 
     def _explained(self, target: Target, among: set[str] | None = None) -> float:
         return sum(map(target.rise, self._convictions(target, among)))
+
+
+def bisect(graph: CommitGraph, good: str, bad: str, ask: Ask) -> Findings:
+    """Raises BadInput if the ends cannot be compared."""
+    findings = Findings(good, bad)
+    ends = ask(Question("verdict", good, bad))
+    searches = [Search(graph, ask, findings, ends.rootdir, ())]
+    readings = [ends.readings]
+    if lacking := [one.key for one in ends.readings if one.counts and not one.compared]:
+        # Today's file serves on every commit, or a later edit of the test would be blamed.
+        files = {normpath(f"{ends.rootdir}/{key.test.partition('::')[0]}") for key in lacking}
+        searches.append(Search(graph, ask, findings, ends.rootdir, tuple(sorted(files))))
+        again = searches[1].ask("verdict", good, bad, lacking)
+        readings = [
+            [one for one in ends.readings if not (one.key in lacking and again.about(one.key))],
+            [one for one in again.readings if one.key in lacking],
+        ]
+        if any(one.compared for one in readings[1]):
+            findings.notes.append(f"today's {', '.join(sorted(files))} ran on the older commits")
+    everything = [one for some in readings for one in some]
+    unusable = [f"{one.key}: {one.lines[0]}" for one in everything if not one.compared]
+    findings.measurements, findings.unjudged = len(everything), len(unusable)
+    if len(unusable) == len(everything):
+        which = good if ends.old_refused else bad
+        why = unusable[0] if unusable else f"at {which[:10]}, {ends.trouble or 'no test measured'}"
+        why += f" ({ends.trouble})" if unusable and ends.trouble else ""
+        raise BadInput(
+            f"the two ends cannot be compared: {why}. Choose commits at which the tests run, or "
+            "bring today's tests and their helpers along with --copy=PATH"
+        )
+    findings.notes += [f"not compared: {line}" for line in unusable]
+    if ends.trouble and not any(one.grown or one.verdict == "over_budget" for one in everything):
+        findings.notes.append(f"pytest also reported, at {bad[:10]}: {ends.trouble}")
+    for search, some in zip(searches, readings, strict=True):
+        search.explain([one for one in some if one.compared])
+    if not findings.regressed and findings.unjudged == findings.measurements:
+        raise BadInput(
+            "no measurement could be judged. Try a quieter machine, or more pairs with "
+            f"`-- --opprof-runs=12`. {'; '.join(findings.notes[-3:])}"
+        )
+    return findings

@@ -9,14 +9,11 @@ from typing import Any
 
 import torch
 
-from pytest_opprof.record.devices.accelerator import Accelerator, activities_for
-from pytest_opprof.record.devices.ascend import Ascend
+from pytest_opprof.record.devices.accelerator import Accelerator, Cuda, Hpu, Mps, activities_for
 from pytest_opprof.record.devices.base import Device
-from pytest_opprof.record.devices.cuda import Cuda
-from pytest_opprof.record.devices.hpu import Hpu
-from pytest_opprof.record.devices.mps import Mps
+from pytest_opprof.record.devices.npu import Ascend
 from pytest_opprof.record.plan import DeviceAbsent
-from pytest_opprof.record.private import third_party_backend
+from pytest_opprof.record.torch_private.dispatch import third_party_backend
 
 _FAMILIES: dict[str, type[Accelerator]] = {"cuda": Cuda, "npu": Ascend, "hpu": Hpu}
 

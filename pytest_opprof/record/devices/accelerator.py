@@ -1,4 +1,4 @@
-"""Any device that torch.profiler traces: XPU, MTIA and third-party backends."""
+"""Accelerators that torch's own profiler serves: CUDA, ROCm, XPU, MTIA, Gaudi and Apple's GPUs."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import torch
 
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.plan import Unmeasurable
-from pytest_opprof.record.profiler.original import ACTIVITIES
-from pytest_opprof.trace.launches import starts_kernel
-from pytest_opprof.trace.model import DEVICE_WORK, Kind, Trace
+from pytest_opprof.record.torch_private.profiler import ACTIVITIES
+from pytest_opprof.traces.events import DEVICE_WORK, Kind, Trace
+from pytest_opprof.traces.launches import starts_kernel
 
 _VISIBLE_DEVICES = {
     "cuda": ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
@@ -122,3 +122,43 @@ def _index_in_use(module: Any) -> int:
         if len(holding) == 1:
             return holding[0]
     return int(module.current_device())
+
+
+class Cuda(Accelerator):
+    def _cannot_tell(self, trace: Trace) -> bool:
+        # A working profiler records at least our own calls to synchronize().
+        if any(event.kind is Kind.LAUNCH for event in trace.events):
+            return False
+        raise Unmeasurable(
+            "the profiler recorded nothing from the GPU. Its tracing library may lack "
+            'privileges or be taken by another tool; for a CPU test, set device="cpu"'
+        )
+
+
+class Hpu(Accelerator):
+    has_kernels = False
+
+    @property
+    def activities(self) -> list[Any]:
+        return super().activities[:1]
+
+    def launch_spare_kernels(self, count: int) -> None:
+        """None is recorded, so none is lost."""
+
+    def was_used(self, trace: Trace) -> bool:
+        return True
+
+
+class Mps(Device):
+    type = "mps"
+
+    @staticmethod
+    def in_use() -> bool:
+        return torch.backends.mps.is_available() and torch.mps.current_allocated_memory() > 0
+
+    @property
+    def model(self) -> str:
+        return "mps"  # the CPU's model names the chip
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()

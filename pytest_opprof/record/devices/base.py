@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from pytest_opprof.record.garbage import resident_bytes
-from pytest_opprof.record.profiler import original
-from pytest_opprof.record.profiler.events import read_profile, with_exportable_stacks
-from pytest_opprof.trace.model import Trace
+from pytest_opprof.record.process_state import resident_bytes
+from pytest_opprof.record.torch_private import profiler
+from pytest_opprof.record.torch_private.kineto_events import read_profile, with_exportable_stacks
+from pytest_opprof.traces.events import Trace
 
 _FLUSH_BYTES = 256 << 20  # larger than any last-level cache that one core or one GPU can fill
 
@@ -40,15 +40,15 @@ class Device:
 
     @property
     def activities(self) -> list[Any]:
-        return [original.ACTIVITIES["CPU"]]
+        return [profiler.ACTIVITIES["CPU"]]
 
     def profile(
         self, schedule: Mapping[str, int], options: Mapping[str, Any], ready: Callable[[Any], None]
     ) -> AbstractContextManager[Any]:
         """A profiler with a `step()`, which it passes to `ready` after each cycle."""
-        return original.profile(
+        return profiler.profile(
             activities=self.activities,
-            schedule=original.schedule(**schedule),
+            schedule=profiler.schedule(**schedule),
             **{**with_exportable_stacks(options), "on_trace_ready": ready},
         )
 
@@ -84,6 +84,6 @@ class Device:
 
 def profiler_options() -> list[str]:
     """What `perf(profiler={...})` may hold on this version of torch."""
-    accepted = inspect.signature(original.profile).parameters
+    accepted = inspect.signature(profiler.profile).parameters
     # A post-processing timeout would silently cut the events short.
     return sorted(set(accepted) - {"schedule", "activities", "post_processing_timeout_s"})

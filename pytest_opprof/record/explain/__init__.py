@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from pytest_opprof.record.compiler.provenance import read_provenance
-from pytest_opprof.record.explain.code import UserCode
-from pytest_opprof.record.explain.functions import profile_functions
+from pytest_opprof.record.explain.call_sites import find_sites
+from pytest_opprof.record.explain.functions import profile_functions, profile_lines
 from pytest_opprof.record.explain.holders import find_holders
-from pytest_opprof.record.explain.lines import profile_lines
-from pytest_opprof.record.explain.sites import find_sites
+from pytest_opprof.record.explain.user_code import UserCode
 from pytest_opprof.record.plan import Plan, Recording
-from pytest_opprof.record.profiler.guard import ProfilerGuard
-from pytest_opprof.record.steady import manual_gc, torch_threads
+from pytest_opprof.record.process_state import manual_gc, torch_threads
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
-from pytest_opprof.record.timing.tracers import find_tracer
+from pytest_opprof.record.torch_private.inductor import read_provenance
+from pytest_opprof.record.torch_private.profiler import ProfilerGuard
+from pytest_opprof.record.tracers import find_tracer
 
 __tracebackhide__ = True
 

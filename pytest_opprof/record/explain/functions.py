@@ -1,19 +1,22 @@
-"""Times and counts Python functions with cProfile, for a slowdown that is in no operator."""
+"""Times Python functions with cProfile, and lines with the line_profiler extra."""
 
 from __future__ import annotations
 
 import cProfile
+import importlib
+import inspect
 import re
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from types import CodeType, SimpleNamespace
 from typing import Any
 
 from pytest_opprof.model.work import BUSIEST_FUNCTIONS
-from pytest_opprof.record.explain.code import Owner, UserCode, function_name
+from pytest_opprof.record.clock import Clock
+from pytest_opprof.record.explain.user_code import Owner, UserCode, function_name
 from pytest_opprof.record.stepper import Stepper, Steps
-from pytest_opprof.record.timing.clock import Clock
-from pytest_opprof.trace.sites import Call, Definition, PythonProfile, PythonTime
+from pytest_opprof.traces.sites import Call, Definition, PythonProfile, PythonTime
 
 __tracebackhide__ = True
 
@@ -179,3 +182,28 @@ def _file(code: _Code) -> str | None:
 
 def _is_operator(built_in: str) -> bool:
     return "torch" in built_in or built_in.endswith(_INDUCTOR_KERNEL)
+
+
+def profile_lines(
+    stepper: Stepper, functions: Sequence[Callable[..., Any]], code: UserCode
+) -> Steps[list[PythonTime]]:
+    profile = importlib.import_module("line_profiler").LineProfiler()
+    for function in functions:
+        profile.add_function(inspect.unwrap(getattr(function, "__func__", function)))
+    stepper.prepare()
+    tracer = sys.gettrace()
+    profile.enable_by_count()
+    try:
+        yield from stepper.run()
+    finally:
+        profile.disable_by_count()
+        if sys.gettrace() is not tracer:
+            sys.settrace(tracer)
+    stats = profile.get_stats()
+    return [
+        PythonTime(
+            name, *code.place(filename, line), hits, max(0.1, round(ticks * stats.unit * 1e6, 1))
+        )
+        for (filename, _, name), lines in stats.timings.items()
+        for line, hits, ticks in sorted(lines)
+    ]

@@ -10,7 +10,7 @@ from types import CellType, ModuleType
 
 import torch
 
-from pytest_opprof.record.explain.code import Owner, UserCode
+from pytest_opprof.record.explain.user_code import Owner, UserCode
 from pytest_opprof.record.stepper import Stepper, Steps
 
 __tracebackhide__ = True

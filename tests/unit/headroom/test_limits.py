@@ -6,15 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pytest_opprof.analysis.headroom.calls import typical_step
-from pytest_opprof.analysis.headroom.limits import assess
-from pytest_opprof.analysis.headroom.peaks import Peaks
-from pytest_opprof.analysis.work.tree import nest
-from pytest_opprof.record.profiler.events import read_profile
-from pytest_opprof.report.headroom import to_text
+from pytest_opprof.count.steps import nest
+from pytest_opprof.headroom.assessment import assess
+from pytest_opprof.headroom.typical_step import typical_step
+from pytest_opprof.model.headroom import Peaks
+from pytest_opprof.record.torch_private.kineto_events import read_profile
+from pytest_opprof.report.headroom_text import to_text
 from pytest_opprof.report.roofline import roofline
-from pytest_opprof.trace import labels
-from pytest_opprof.trace.model import Event, Kind
+from pytest_opprof.traces import labels
+from pytest_opprof.traces.events import Event, Kind
 
 # One FLOP or one byte in a nanosecond.
 PEAKS = Peaks("as given", {"float32": 1e9, "bfloat16": 2e9}, {0: 1e9})

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from pytest_opprof.headroom import measured_peaks
+from pytest_opprof.headroom.finder import HeadroomFinder
 from pytest_opprof.judge.result import Result
 from pytest_opprof.model.record import Conditions, Environment, Record
 from pytest_opprof.model.work import Work
-from pytest_opprof.record import peaks
-from pytest_opprof.record.timing.clock import Clock
-from pytest_opprof.runner.worker.headroom import HeadroomFinder
-from pytest_opprof.runner.worker.measured import Measured
-from pytest_opprof.trace.model import Event, Inputs, Kind, Lane, Trace
-from pytest_opprof.trace.packing import pack
+from pytest_opprof.record.clock import Clock
+from pytest_opprof.run.measured import Measured
+from pytest_opprof.traces.events import Event, Inputs, Kind, Lane, Trace
+from pytest_opprof.traces.packing import pack
 
 
 class Cache(dict):
@@ -30,7 +30,9 @@ class Machine:
     def measure_peaks(self, device, threads, dtypes, *, bandwidth):
         self.measured.append((threads, dtypes, bandwidth))
         rates = dict.fromkeys(dtypes, self.flops_per_s * self.speed)
-        return peaks.MeasuredPeaks(rates, {1: 1e13} if bandwidth else {}, self.speed, self.busy)
+        return measured_peaks.MeasuredPeaks(
+            rates, {1: 1e13} if bandwidth else {}, self.speed, self.busy
+        )
 
     def run(self, dtype="float", threads=1, wall_us=100):
         """A new run of pytest, whose step is a product of 2 MFLOP."""
@@ -46,9 +48,9 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    monkeypatch.setattr(peaks, "measure_peaks", machine.measure_peaks)
-    monkeypatch.setattr(peaks, "cpu_speed", lambda threads: machine.speed)
-    monkeypatch.setattr(peaks, "machine_is_busy", lambda: machine.busy)
+    monkeypatch.setattr(measured_peaks, "measure_peaks", machine.measure_peaks)
+    monkeypatch.setattr(measured_peaks, "cpu_speed", lambda threads: machine.speed)
+    monkeypatch.setattr(measured_peaks, "machine_is_busy", lambda: machine.busy)
     return machine
 
 
@@ -131,7 +133,7 @@ def test_measuring_takes_the_best_trial_less_waiting_and_leaves_torch_as_it_was(
     monkeypatch.setattr(Clock, "wall_ns", staticmethod(lambda: now["ns"]))
     monkeypatch.setattr(Clock, "delay_ns", lambda self: now["waited_ns"])
     before = torch.get_rng_state(), torch.get_num_threads()
-    found = peaks.measure_peaks("cpu", 1, ["float32", "bfloat16"], bandwidth=False)
+    found = measured_peaks.measure_peaks("cpu", 1, ["float32", "bfloat16"], bandwidth=False)
     assert found.flops_per_s == pytest.approx({"float32": 1e9, "bfloat16": 1e9})
     assert found.speed == pytest.approx(1e9)
     assert torch.equal(before[0], torch.get_rng_state())

@@ -3,8 +3,8 @@ import json
 import pytest
 from trace_samples import launched, save, x
 
-from pytest_opprof.analysis.headroom.peaks import published_peaks
 from pytest_opprof.cli import main
+from pytest_opprof.headroom.published_peaks import published_peaks
 
 A100 = "NVIDIA A100-SXM4-80GB"
 PRODUCT = {"Input Dims": [[4096, 4096]] * 2, "Input type": ["float"] * 2}

@@ -10,13 +10,12 @@ from pathlib import Path
 import pytest
 from project import Project
 
+from pytest_opprof.baselines.folder import Store
 from pytest_opprof.cli import main
-from pytest_opprof.history.series import Point
-from pytest_opprof.history.shifts import find_shifts
+from pytest_opprof.history.over_time import Point, find_shifts
 from pytest_opprof.model.record import Conditions, Environment, RankWork, Record
 from pytest_opprof.model.timing import Timing
 from pytest_opprof.model.work import Count, Row, Work
-from pytest_opprof.store.folder import Store
 
 RELEASED = Path(__file__).parents[2] / "released"
 

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from pytest_opprof.git.commits import CommitGraph
-from pytest_opprof.history.bisect.ends import bisect
 from pytest_opprof.history.bisect.output import to_text
 from pytest_opprof.history.bisect.readings import Answer, Key, Reading
-from pytest_opprof.history.inputs import BadInput
+from pytest_opprof.history.bisect.search import bisect
+from pytest_opprof.history.commits import CommitGraph
+from pytest_opprof.history.repository import BadInput
 
 STEP = Key("tests/test_it.py::test_step", None)
 OTHER = Key("tests/test_it.py::test_other", None)

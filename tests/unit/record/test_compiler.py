@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_opprof.model.timing import CompileTime
-from pytest_opprof.record.compiler.provenance import parse_provenance
-from pytest_opprof.record.compiler.recompiles import describe_recompile
-from pytest_opprof.record.compiler.times import add_up
-from pytest_opprof.record.explain.code import UserCode
+from pytest_opprof.record.explain.user_code import UserCode
+from pytest_opprof.record.torch_private.dynamo import add_up
+from pytest_opprof.record.torch_private.inductor import parse_provenance
+from pytest_opprof.record.torch_private.recompiles import describe_recompile
 
 FORWARD = {
     "dynamo_cumulative_compile_time_us": 100,

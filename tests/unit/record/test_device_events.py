@@ -9,16 +9,16 @@ import types
 import pytest
 from trace_samples import launched, save, x
 
-from pytest_opprof.analysis.work.counting import count_work
-from pytest_opprof.analysis.work.imported import count_trace
+from pytest_opprof.count.counting import count_work
+from pytest_opprof.count.imported import count_trace
 from pytest_opprof.judge.evidence import Rules
 from pytest_opprof.judge.work_gate import compare_work
-from pytest_opprof.record.explain.code import UserCode
-from pytest_opprof.record.explain.sites import _Marker
-from pytest_opprof.record.profiler.events import _kind
-from pytest_opprof.trace.model import Allocation, Event, Kind, Lane, Trace
-from pytest_opprof.trace.readers import read_trace
-from pytest_opprof.trace.sites import Site
+from pytest_opprof.record.explain.call_sites import _Marker
+from pytest_opprof.record.explain.user_code import UserCode
+from pytest_opprof.record.torch_private.kineto_events import _kind
+from pytest_opprof.traces.events import Allocation, Event, Kind, Lane, Trace
+from pytest_opprof.traces.readers import read_trace
+from pytest_opprof.traces.sites import Site
 
 MIB = 1 << 20
 
@@ -75,7 +75,7 @@ def test_cuda_may_hand_over_a_larger_block_than_was_asked_for(sizes_mib, grown):
 
 
 def test_windows_cpu_clock_is_too_coarse_to_be_read(monkeypatch):
-    spec = importlib.util.find_spec("pytest_opprof.record.timing.clock")
+    spec = importlib.util.find_spec("pytest_opprof.record.clock")
     module = importlib.util.module_from_spec(spec)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")

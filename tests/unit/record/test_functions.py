@@ -4,8 +4,8 @@ import runpy
 
 import pytest
 
-from pytest_opprof.record.explain.code import UserCode
 from pytest_opprof.record.explain.functions import profile_functions
+from pytest_opprof.record.explain.user_code import UserCode
 from pytest_opprof.record.stepper import CallStepper
 
 

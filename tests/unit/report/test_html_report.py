@@ -16,9 +16,9 @@ from pytest_opprof.judge.result import Result
 from pytest_opprof.model.timing import CompileTime
 from pytest_opprof.model.work import Row, Work
 from pytest_opprof.report import timeline
-from pytest_opprof.report.anchor import anchor
 from pytest_opprof.report.html import write_report
-from pytest_opprof.trace.model import Allocation, Kind, Lane, Trace
+from pytest_opprof.report.message import anchor
+from pytest_opprof.traces.events import Allocation, Kind, Lane, Trace
 
 DASH = "\N{EN DASH}"
 HOST = [Lane("host", "thread 1")]

@@ -1,1 +1,0 @@
-"""Pure functions from traces to figures, and from two sets of figures to differences."""

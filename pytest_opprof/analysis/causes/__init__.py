@@ -1,1 +1,0 @@
-"""Finds what differs between two sets of counted work."""

@@ -1,1 +1,0 @@
-"""How far a step is from the hardware's limit: a trace and peaks in, headroom out."""

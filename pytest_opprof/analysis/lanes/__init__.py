@@ -1,1 +1,0 @@
-"""How a whole trace used a device's lanes."""

@@ -1,1 +1,0 @@
-"""Counts what one step does: operators, FLOPs, memory and syncs."""

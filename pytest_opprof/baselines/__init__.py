@@ -1,0 +1,1 @@
+"""The baseline files: their format, their folder, and which one serves."""

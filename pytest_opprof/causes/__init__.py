@@ -1,0 +1,1 @@
+"""From two sets of counts to the operators and lines behind a change."""

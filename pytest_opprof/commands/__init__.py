@@ -1,1 +1,0 @@
-"""The commands of `opprof`. Each file declares its options in `add_to`."""

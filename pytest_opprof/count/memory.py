@@ -1,0 +1,47 @@
+"""Which part of a step's memory each stretch of time allocated."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from pytest_opprof.model.work import Rounding
+from pytest_opprof.traces.events import Allocation, Event
+
+# In CUDACachingAllocator.cpp, a block over this size is split only if over this much is left.
+_LARGE_BYTES = 1 << 20
+
+
+class Ledger:
+    def __init__(self, blocks: Iterable[Allocation]) -> None:
+        made = sorted((one.at_ns, one.size_bytes) for one in blocks if one.size_bytes > 0)
+        self._times_ns = [at_ns for at_ns, _ in made]
+        self._totals_bytes = [0, *accumulate(size_bytes for _, size_bytes in made)]
+
+    def during(self, event: Event) -> int:
+        return (
+            self._totals_bytes[bisect_right(self._times_ns, event.end_ns)]
+            - self._totals_bytes[bisect_left(self._times_ns, event.start_ns)]
+        )
+
+
+def still_live(allocations: Sequence[Allocation]) -> list[Allocation]:
+    """The blocks that these allocations and frees leave. Empty where addresses are unknown."""
+    live: dict[int, Allocation] = {}
+    for one in allocations:
+        if one.size_bytes > 0 and one.address:
+            live[one.address] = one
+        else:
+            live.pop(one.address, None)
+    return list(live.values())
+
+
+def live_at_peak(allocations: Sequence[Allocation]) -> list[Allocation]:
+    held_bytes = list(accumulate((one.size_bytes for one in allocations), initial=0))
+    return still_live(allocations[: held_bytes.index(max(held_bytes))])
+
+
+def rounding(blocks: Iterable[Allocation]) -> Rounding:
+    sizes = [one.size_bytes for one in blocks if one.size_bytes > _LARGE_BYTES]
+    return Rounding(len(sizes), sum(min(size - _LARGE_BYTES, _LARGE_BYTES) for size in sizes))

@@ -1,1 +1,0 @@
-"""Reads the user's git repository, and never writes to it."""

@@ -1,0 +1,1 @@
+"""`--opprof-headroom`: how far a step is from the hardware's limit."""

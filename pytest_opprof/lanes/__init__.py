@@ -1,0 +1,1 @@
+"""Reads a device's timeline: pauses, overlap, findings and stragglers."""

@@ -1,0 +1,1 @@
+"""The old side: its commit, its checkout, its packages and its imports."""

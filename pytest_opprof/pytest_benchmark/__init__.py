@@ -1,0 +1,1 @@
+"""`--opprof-benchmarks`: stands in for pytest-benchmark."""

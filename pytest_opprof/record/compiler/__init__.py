@@ -1,1 +1,0 @@
-"""What torch.compile did, from torch's private records. Nothing here changes what it generates."""

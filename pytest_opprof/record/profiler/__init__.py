@@ -1,1 +1,0 @@
-"""Runs steps under torch.profiler."""

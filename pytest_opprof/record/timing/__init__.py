@@ -1,1 +1,0 @@
-"""Runs steps under the clock, without the profiler."""

@@ -1,0 +1,1 @@
+"""Every private interface of torch's that we use."""

@@ -1,0 +1,1 @@
+"""Further pytest processes, which confirm a verdict and take turns in pairs."""

@@ -1,0 +1,1 @@
+"""pytest's hooks: the worker that measures, and the controller that writes."""

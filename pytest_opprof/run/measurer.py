@@ -1,0 +1,129 @@
+"""Takes the measurements of one test in this process."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from pytest_opprof.failing import fail
+from pytest_opprof.marker import InvalidArgument, Options, check_name
+from pytest_opprof.record.devices.base import profiler_options
+from pytest_opprof.record.pacing import Pacer
+from pytest_opprof.record.ranks import ONE_PROCESS
+from pytest_opprof.record.recorder import Host, Recorder, empty_recording
+from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.torch_private.dynamo import is_being_compiled
+from pytest_opprof.run.measured import Measured, describe_own_error, from_recording, from_trace_file
+
+__tracebackhide__ = True
+
+
+class Measurer:
+    def __init__(
+        self, test: str, host: Host, defaults: Mapping[str, Any], *, work_only: bool
+    ) -> None:
+        self.defaults = defaults
+        self.measured: dict[str | None, Measured] = {}
+        self.options: dict[str | None, Options] = {}
+        self.opted_out = False  # some measurement was given enabled=False
+        self._test = test
+        self._host = host
+        self._work_only = work_only
+        self._ranks = ONE_PROCESS
+        self._recorder: Recorder | None = None
+        self._closed = False
+        # Weak, so that a loop is closed the moment that the user breaks out of it.
+        self._loops: weakref.WeakSet[Steps[None]] = weakref.WeakSet()
+
+    def measure(
+        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
+    ) -> Steps[None]:
+        name = self._begin(name, options)
+        pace = None if self._work_only else Pacer.run
+        recorder = Recorder(
+            options.plan, stepper, self._host, pace=pace, reference=reference, ranks=self._ranks
+        )
+        profiled = options.plan.active * options.plan.repeat
+        limits_work = any(not budget.endswith("_us") for budget in options.budgets)
+        if limits_work and (stepper.size or 0) > profiled:
+            recorder.recording.notes.append(
+                f"work was counted on {profiled} of {stepper.size} items; raise active= to hold "
+                "them all to the budget"
+            )
+        yield from self._record(name, recorder)
+
+    def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
+        name = self._begin(name, options)
+        self.measured[name] = from_trace_file(name, path, lanes, work_only=self._work_only)
+
+    def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
+        """What the test may read, and why anything else is missing."""
+        measured = self.measured[name]
+        why = "--opprof-work-only skips timing" if self._work_only else "it was not recorded"
+        return measured.figures, measured.input_error or measured.unmeasured_reason or why
+
+    def region(self, name: str) -> AbstractContextManager[object]:
+        return recorder.region(name) if (recorder := self._outside_compiled()) else nullcontext()
+
+    def paused(self) -> AbstractContextManager[object]:
+        return recorder.paused() if (recorder := self._outside_compiled()) else nullcontext()
+
+    def unprofiled(self) -> AbstractContextManager[object]:
+        return recorder.unprofiled() if (recorder := self._outside_compiled()) else nullcontext()
+
+    def close_later(self, loop: Steps[None]) -> None:
+        self._loops.add(loop)
+
+    def close(self) -> None:
+        """Stops any loop that the test left part-way."""
+        self._closed = True
+        for loop in list(self._loops):
+            loop.close()
+
+    def forget_unfinished(self) -> None:
+        """For a test that skipped: only what has its figures is judged."""
+        self.opted_out = True
+        self.measured = {name: one for name, one in self.measured.items() if one.figures}
+
+    def _outside_compiled(self) -> Recorder | None:
+        """Compiled code would guard on the recorder's state, and compile again for each phase."""
+        return None if is_being_compiled() else self._recorder
+
+    def _record(self, name: str | None, recorder: Recorder) -> Steps[None]:
+        self._recorder = recorder
+        try:
+            yield from recorder.run()
+        finally:
+            self._recorder = None
+            measured = functools.partial(
+                from_recording, name, recorder.plan, work_only=self._work_only
+            )
+            try:
+                self.measured[name] = measured(recorder.recording)
+            except Exception as fault:
+                self.measured[name] = replace(
+                    measured(empty_recording()), input_error=describe_own_error(fault)
+                )
+                raise
+
+    def _begin(self, name: str | None, options: Options) -> str | None:
+        """Returns the name as a built-in string, since no subclass reaches the controller."""
+        if self._closed:
+            fail(f"{self._test}: the verdict is already given, so nothing can measure in teardown")
+        if options.plan.lines and importlib.util.find_spec("line_profiler") is None:
+            fail(f"{self._test}: lines= needs the line_profiler extra; pip install line_profiler")
+        try:
+            for option in options.plan.profiler:
+                check_name(option, profiler_options(), "profiler option")
+        except InvalidArgument as error:
+            fail(f"{self._test}: {error}")
+        name = None if name is None else str.__str__(name)
+        self.options[name] = options
+        return name

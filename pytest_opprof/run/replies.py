@@ -1,0 +1,129 @@
+"""Turns what replicas answer into a sample, or into a failure that says whose it is."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from pytest_opprof.baselines.folder import RECORD_AGAIN
+from pytest_opprof.judge.evidence import Evidence, Failure, Sample
+from pytest_opprof.judge.work_gate import find_mismatch, hardware_could_explain
+from pytest_opprof.model.timing import Pair
+from pytest_opprof.oldcode.checkout import SHARING_ADVICE, describe_miss
+from pytest_opprof.replicas.protocol import Done, Run
+from pytest_opprof.run.measured import Measured
+from pytest_opprof.run.pending import PendingVerdict, left_its_device
+
+_DEVICE_TAKEN = "busy or unavailable"  # in the text of cudaErrorDevicesUnavailable
+
+
+def from_this_side(one: PendingVerdict, done: Done) -> Sample:
+    measured, reason = find_measured(one, done)
+    if measured is None and _DEVICE_TAKEN in f"{done.lost} {reason}":
+        reason = "the device is in exclusive mode, which allows no second process"
+        return Sample(failure=Failure("this side", reason, no_second_process=True))
+    if measured is None:
+        reason = done.lost or f"in a replica {reason}"
+        return Sample(failure=Failure("this side", f"{reason}. perf(runs=1) does without replicas"))
+    (timing,) = measured.record.samples
+    if measured.from_file and measured.record.samples == one.measured.record.samples:
+        return Sample(alone=timing, same_file=True)
+    speedup = Pair(timing, measured.reference) if measured.reference else None
+    return Sample(alone=timing, speedup=speedup)
+
+
+def from_old_side(
+    one: PendingVerdict, done: Done, run: Run, *, work_varies: bool = False
+) -> Sample:
+    evidence = one.evidence
+    is_ref, first = evidence.old_side == "ref", not evidence.pairs
+    side = "the other side" if is_ref else "the old side"
+    if done.leak:
+        reason = (
+            f"{side} imported {done.leak} from this checkout, so the code would be compared with "
+            "itself. Remove the absolute path that leads there, or give that side its own "
+            "environment with --opprof-against-python"
+        )
+        return Sample(failure=Failure("input" if is_ref else "old side", reason, fails=is_ref))
+    if done.stale_build:
+        reason = (
+            f"{side} loaded {done.stale_build}, which was built from this side's native source. "
+            "Build that side in an environment of its own, and pass --opprof-against-python"
+        )
+        return Sample(failure=Failure("old side", reason))
+    if done.missed:
+        return Sample(failure=Failure("old side", f"{side} {describe_miss(done.missed)}"))
+    if is_ref and first and (done.absent or not (done.measured or done.failure or done.lost)):
+        return Sample(missing=f"{side} has no such {'test' if done.absent else 'measurement'}")
+    measured, reason = find_measured(one, done)
+    if measured is None:
+        reason = f"on {side} {done.lost or reason}"
+        if "No such file" in reason or "FileNotFoundError" in reason:
+            reason += (
+                f". That side has only the project's folder, less its large files. {SHARING_ADVICE}"
+            )
+        return Sample(failure=Failure("old side", reason))
+    if one.fell_to_cpu and (device := measured.record.conditions.device) != "cpu":
+        return Sample(failure=Failure("input", left_its_device(device), fails=True))
+    mismatch = _other_work(evidence, measured) if first else None
+    stored = evidence.baseline.work if evidence.baseline else measured.record.work
+    is_hardware = evidence.only_hardware_differs and hardware_could_explain(
+        stored, measured.record.work
+    )
+    if mismatch and not (is_hardware or work_varies):
+        return Sample(failure=Failure("old side", mismatch))
+    if run.profile:
+        one.old_measured = measured
+    record = measured.record
+    counted = replace(record, samples=[]) if run.thorough else None
+    return Sample(
+        alone=next(iter(record.samples), None), old_record=counted, old_work_differs=bool(mismatch)
+    )
+
+
+def from_both_sides(one: PendingVerdict, this: Done, old: Done, run: Run) -> Sample:
+    again = find_measured(one, this)[0]
+    varies = bool(again and find_mismatch(one.evidence.record.work, again.record.work))
+    ours, theirs = from_this_side(one, this), from_old_side(one, old, run, work_varies=varies)
+    if ours.alone and theirs.alone:
+        pair = Pair(ours.alone, theirs.alone)
+        return replace(
+            ours,
+            alone=None,
+            pair=pair,
+            old_record=theirs.old_record,
+            old_work_differs=theirs.old_work_differs,
+        )
+    # If this side lacks the test too, the other side's lack of it does not make it new.
+    if ours.failure and (ours.failure.no_second_process or this.absent):
+        return ours
+    if this.crashed and not (old.lost or old.failure):
+        reason = f"{this.lost} on this side, and not with the old code"
+        return Sample(failure=Failure("this side", reason, fails=True))
+    if ours.failure and theirs.alone and one.old_measured and not one.evidence.pairs:
+        return replace(ours, old_record=one.old_measured.record)
+    # A side that was left without turns has no time either, which is not its fault.
+    ours_failed_first = (this.lost or this.failure) and not (old.lost or old.failure or old.leak)
+    return ours if theirs.alone or (ours_failed_first and not theirs.missing) else theirs
+
+
+def _other_work(evidence: Evidence, old: Measured) -> str | None:
+    """Code that changed between an update and its commit is not the baseline's."""
+    if not (evidence.baseline and (how := find_mismatch(evidence.baseline.work, old.record.work))):
+        return None
+    where = f"commit {evidence.baseline_commit[:10]}" if evidence.baseline_commit else "its copy"
+    return (
+        f"{where} does not do the work that the baseline holds ({how}). Commit baselines with the "
+        f"code that they measured, or {RECORD_AGAIN}"
+    )
+
+
+def find_measured(one: PendingVerdict, done: Done) -> tuple[Measured | None, str]:
+    """The measurement, or why there is none."""
+    if done.failure or done.lost:
+        return None, f"the test {done.failure}"
+    name = one.measured.record.name
+    measured = next((found for found in done.measured if found.record.name == name), None)
+    if measured is None:
+        return None, "the test did not reach this measurement"
+    reason = measured.input_error or measured.unmeasured_reason
+    return (None, f"there is no figure: {reason}") if reason else (measured, "")

@@ -1,1 +1,0 @@
-"""The pytest side: settings, the sample-and-judge loop, the controller and replicas."""

@@ -1,1 +1,0 @@
-"""What a test uses: the fixture and its measurements."""

@@ -1,1 +1,0 @@
-"""Stands in for pytest-benchmark under --opprof-benchmarks, so that its suites run unchanged."""

@@ -1,1 +1,0 @@
-"""Flags, configuration keys and the marker."""

@@ -1,1 +1,0 @@
-"""The process that gathers results and writes every file."""

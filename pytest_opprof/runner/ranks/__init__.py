@@ -1,1 +1,0 @@
-"""Runs under torchrun: every rank measures, and rank 0 judges and writes."""

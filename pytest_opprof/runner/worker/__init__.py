@@ -1,1 +1,0 @@
-"""The process that runs tests: it measures, samples and fails the test."""

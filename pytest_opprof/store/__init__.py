@@ -1,1 +1,0 @@
-"""Baseline files and the machine key."""

@@ -1,1 +1,0 @@
-"""The event model, and its readers and writer."""

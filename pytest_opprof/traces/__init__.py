@@ -1,0 +1,1 @@
+"""The event model, its readers and the Chrome writer."""
