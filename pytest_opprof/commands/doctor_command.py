@@ -10,6 +10,8 @@ import msgspec
 from pytest_opprof.commands.printing import FINE, REGRESSED, Commands, write
 from pytest_opprof.model.units import printable
 
+INPUT_ERRORS: dict[type[Exception], str] = {}
+
 
 def add_to(commands: Commands) -> None:
     command = commands.add_parser("doctor", help="check that measuring works on this machine")

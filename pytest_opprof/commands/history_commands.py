@@ -15,9 +15,11 @@ from pytest_opprof.history.repository import (
     need_repository,
 )
 from pytest_opprof.model.units import plural, printable
+from pytest_opprof.oldcode.git import GitError
 from pytest_opprof.report import trends
 from pytest_opprof.report.files import is_stream, write_whole
 
+INPUT_ERRORS = {BadInput: "", trends.BadResults: "", GitError: "git failed: "}
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_opprof.commands.printing import FINE, REGRESSED, Commands, refuse, write
-from pytest_opprof.headroom.assessment import EVERY_DTYPE, headroom_of_file
-from pytest_opprof.headroom.published_peaks import DTYPES
 from pytest_opprof.lanes.stragglers import Job, Rank, analyse_job, reduce_rank
 from pytest_opprof.lanes.totals import summarise
 from pytest_opprof.model.headroom import Headroom
@@ -27,9 +25,9 @@ if TYPE_CHECKING:
     from pytest_opprof.judge.trace_files import MeasuredJob
     from pytest_opprof.report.timeline import Shown
 
+INPUT_ERRORS = {BadTrace: ""}
 # No device lies outside these, in TFLOP/s or in GB/s. A larger figure is in the wrong unit.
 _LEAST, _MOST = 1e-6, 1e6
-_DTYPES = (*DTYPES, "int8")
 
 
 def headroom_flags() -> argparse.ArgumentParser:
@@ -56,14 +54,19 @@ def headroom_of(trace: Trace, args: argparse.Namespace) -> Headroom | None:
     """None unless the flags ask for it."""
     if not (args.headroom or args.peak_tflops or args.peak_gb_per_s):
         return None
+    from pytest_opprof.headroom.assessment import headroom_of_file
+
     flops_per_s = {dtype: 1e12 * tflops for dtype, tflops in args.peak_tflops}
     return headroom_of_file(trace, flops_per_s, args.peak_gb_per_s and 1e9 * args.peak_gb_per_s)
 
 
 def _tflops(text: str) -> tuple[str, float]:
+    from pytest_opprof.headroom.assessment import EVERY_DTYPE
+    from pytest_opprof.headroom.published_peaks import DTYPES
+
     dtype, _, number = text.rpartition("=")
-    if dtype not in (EVERY_DTYPE, *_DTYPES):
-        raise argparse.ArgumentTypeError(f"the dtypes are {', '.join(_DTYPES)}, not {dtype!r}")
+    if dtype not in (EVERY_DTYPE, *(known := (*DTYPES, "int8"))):
+        raise argparse.ArgumentTypeError(f"the dtypes are {', '.join(known)}, not {dtype!r}")
     return dtype, _peak(number)
 
 

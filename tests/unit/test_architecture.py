@@ -41,8 +41,8 @@ MAY_IMPORT = {
     "pytest_benchmark": GATE,
     "history": GATE - {"record"},
     "doctor": {"baselines", "model", "pytest", "torch"},  # the last two in the tests that it copies
-    "commands": ANALYSIS | {"judge", "report", "headroom", "history", "doctor"},
-    "cli": {"commands", "history", "oldcode", "report", "traces"},
+    "commands": ANALYSIS | {"judge", "report", "headroom", "history", "oldcode", "doctor"},
+    "cli": {"commands"},
     "__init__": {"fixture", "count"},
 }
 

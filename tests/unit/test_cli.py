@@ -55,6 +55,8 @@ def test_summary_imports_nothing_heavy(tmp_path):
     words = set(subprocess.check_output(command, text=True).split())
     assert "pytest_opprof.cli" in words
     assert not words & {"torch", "pytest", "scipy", "numpy", "jinja2"}
+    others = ("headroom", "history", "judge", "oldcode", "baselines", "doctor")
+    assert not words & {f"pytest_opprof.{part}" for part in others}
 
 
 @pytest.mark.parametrize(
