@@ -66,8 +66,6 @@ def _period(name: str, work: Work) -> list[int]:
 
 _FEW_CALLS = 0.02  # Python's calls vary by less than this with its caches
 _WITH_PERCENTAGE = ("flops", "allocated_bytes", "peak_bytes", "retained_bytes", "compiled_kernels")
-# Every step has these. Others go with the compiler or the process group, and then nothing is lost.
-_ALWAYS_THERE = ("flops", "allocated_bytes", "peak_bytes", "retained_bytes")
 _ACCEPT_OR_IGNORE = "If that is intended, update the baseline, or give {} the tolerance None"
 
 
@@ -97,7 +95,7 @@ def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
 
 def find_uncompared(old: Work, new: Work, rules: Rules, *, time_compared: bool) -> list[Check]:
     """A check for gated counts that cannot be held to the old ones."""
-    gated = [name for name in _ALWAYS_THERE if _tolerance(name, rules) is not None]
+    gated = [name for name in _expected_counts(new) if _tolerance(name, rules) is not None]
     if lost := [name for name in gated if name in old.counts and name not in new.counts]:
         words = ", ".join(METRICS[name].words for name in lost)
         reason = f"not counted this time: {words}. {_ACCEPT_OR_IGNORE.format(', '.join(lost))}"
@@ -115,6 +113,12 @@ def find_uncompared(old: Work, new: Work, rules: Rules, *, time_compared: bool) 
         return []
     reason = f"{_describe('flops', before, now)}, {doubt}. {_ACCEPT_OR_IGNORE.format('flops')}"
     return [Check("not_compared", "flops", reason)]
+
+
+def _expected_counts(work: Work) -> tuple[str, ...]:
+    """Any other goes away with its compiler backend or process group, and then nothing is lost."""
+    memory = "allocated_bytes", "peak_bytes", "retained_bytes", "host_retained_bytes"
+    return "flops", *memory, *(("graph_breaks", "graph_nodes") if work.ran_compiled else ())
 
 
 def _tolerance(name: str, rules: Rules) -> float | None:
@@ -214,7 +218,7 @@ def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:
     if lost := [
         METRICS[name].words
         for name in COUNTS
-        if name in old.counts and name not in (*new.counts, *_ALWAYS_THERE)
+        if name in old.counts and name not in (*new.counts, *_expected_counts(new))
     ]:
         notes.append(f"not counted this time, so not compared: {', '.join(lost)}")
     return notes

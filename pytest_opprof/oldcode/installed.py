@@ -59,6 +59,19 @@ def stale_copy_notes(copies: Iterable[Copy], files_run: Collection[str]) -> list
     ]
 
 
+def find_stale_file(root: Path, copies: Iterable[Copy], files_run: Collection[str]) -> str | None:
+    """One of the project's files, whose installed copy ran in its place and differs from it."""
+    for copy in (copy for copy in copies if copy.stale):
+        for file in sorted(Path(file).resolve() for file in files_run):
+            if file.is_relative_to(copy.path):
+                source = Path(copy.source, file.relative_to(copy.path))
+                if (root / source).is_file() and not filecmp.cmp(
+                    file, root / source, shallow=False
+                ):
+                    return source.as_posix()
+    return None
+
+
 def top_level_names(distribution: metadata.Distribution) -> set[str]:
     """Its folders and files. Read as text, since `files` takes a second for torch's."""
     record = distribution.read_text("RECORD") or ""

@@ -19,7 +19,7 @@ from pytest_opprof.model.timing import Pair
 from pytest_opprof.oldcode.edits import find_edits
 from pytest_opprof.oldcode.git import GitError, git
 from pytest_opprof.oldcode.imports import Roots
-from pytest_opprof.oldcode.installed import Packages, find_copies, stale_copy_notes
+from pytest_opprof.oldcode.installed import Packages, find_copies, find_stale_file, stale_copy_notes
 from pytest_opprof.options import Settings, show_path
 from pytest_opprof.record.explain.user_code import UserCode
 from pytest_opprof.record.recorder import empty_recording
@@ -122,6 +122,13 @@ class Verdicts:
             notes=[*measured.notes, *stale_copy_notes(self._copies, measured.files)],
             from_files=measured.from_file,
         )
+        about_packages = settings.paired and not settings.against
+        stale = find_stale_file(Path(self._own_places.this), self._copies, measured.files)
+        if stale and not (about_packages or evidence.unmeasured_reason):
+            evidence.unmeasured_reason = (
+                f"the step ran an installed copy of {stale} that lacks your latest edits; install "
+                "the project again, or with `pip install -e`"
+            )
         if measured.reference:
             evidence.speedups.append(Pair(record.samples[0], measured.reference))
         if measured.input_error:

@@ -173,7 +173,11 @@ def test_a_slow_step_that_was_always_there_is_unchanged(project):
 
 
 def test_a_slow_step_among_steps_that_are_all_slow_fails_by_the_mean(project):
-    result = compare(project, "spend(400_000)", "spend(400_000 if n % 4 else 2_000_000)").only
+    source = TEMPLATE.format(old="spend(400_000)", new="spend(400_000 if n % 4 else 2_000_000)")
+    project.write(source)
+    project.update()
+    project.write(source.replace("if CHANGED", "if True"))
+    result = project.check(runs=2).only
     assert (result["verdict"], result["metric"]) == ("regressed", "mean_us")
 
 

@@ -109,6 +109,17 @@ def test_a_count_that_is_lost_is_not_a_count_that_held(project):
     )
 
 
+def test_graphs_that_torch_has_no_record_of_are_not_compared(project, monkeypatch):
+    project.write("""
+        torch._dynamo.reset()
+        def test_step(opprof): opprof(torch.compile(torch.sin, backend="eager"), torch.ones(4))
+    """)
+    project.update(WORK_ONLY)
+    monkeypatch.setattr("torch._dynamo.utils.get_compilation_metrics", list)
+    run = project.check(WORK_ONLY)
+    assert (run.ret, run.only["verdict"]) == (1, "not_compared")
+
+
 @pytest.mark.parametrize("failing_call", [10, 33])
 def test_a_step_that_raises_late_fails_without_timing_too(project, failing_call):
     project.write(f"""

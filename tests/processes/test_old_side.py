@@ -52,6 +52,18 @@ def test_a_child_process_of_the_old_side_imports_the_old_code(project, tmp_path,
     assert (result["verdict"], result["metric"]) == ("regressed", "allocated_bytes")
 
 
+def test_an_installed_copy_that_lacks_the_edit_is_not_compared_with_itself(project, tmp_path):
+    for folder in ("src", tmp_path):
+        project.write("def step(): spend(1000)", f"{folder}/library/__init__.py")
+        project.write("", f"{folder}/library/other.py")
+    project.write("import library\ndef test_step(opprof): opprof(library.step)")
+    project.commit()
+    project.write("def step(): spend(9000)", "src/library/__init__.py")
+    run = project.run(PAIRED, subprocess=True, PYTHONPATH=tmp_path)
+    assert (run.ret, run.only["verdict"]) == (1, "not_compared")
+    assert "installed copy of src/library/__init__.py" in run.only["reason"]
+
+
 def test_each_side_builds_its_extensions_and_keys_its_graphs_apart(project, tmp_path):
     project.pytester.makeconftest("import os; os.environ['TORCH_EXTENSIONS_DIR'] = 'builds'")
     project.write("""
