@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ __tracebackhide__ = True
 _SUSPICIOUS_BYTES = 16 << 10  # per step: a quarter of what fails a test
 _FRAMES = 25  # to get from a library's allocation back to the user's line
 _MOST_PLACES = 3
+_NATIVE_THREADS_S = 0.01  # a scheduler's time slice, in which they can take Python's lock
 
 
 class HeapWatch:
@@ -66,8 +68,8 @@ class HeapWatch:
             self._held_bytes.append(tracemalloc.get_traced_memory()[0])
 
     def _stop(self) -> None:
-        if self._ours:
-            tracemalloc.stop()
+        if self._ours and tracemalloc.is_tracing():
+            _stop_tracing()
 
 
 def measure_leak(
@@ -84,7 +86,7 @@ def measure_leak(
                 collect()
             held.append(_held_by_line(code))
     finally:
-        tracemalloc.stop()
+        _stop_tracing()
     # The lesser half, since a table that doubles once is no leak.
     growth = min(held[1] - held[0], held[2] - held[1], key=Counter.total)
     net_bytes = min(held[1].total() - held[0].total(), held[2].total() - held[1].total())
@@ -92,6 +94,12 @@ def measure_leak(
         return 0, []
     places = [(place, _rounded(size / half)) for place, size in growth.most_common(_MOST_PLACES)]
     return _rounded(net_bytes / half), [one for one in places if one[1] >= _SUSPICIOUS_BYTES]
+
+
+def _stop_tracing() -> None:
+    """Python crashes if a native thread, such as gloo's, is waiting inside tracemalloc's hook."""
+    threading.Event().wait(_NATIVE_THREADS_S)
+    tracemalloc.stop()
 
 
 def _held_by_line(code: UserCode) -> Counter[Place]:
