@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -30,6 +31,8 @@ def fork_server(tmp_path_factory):
 def project(request, pytester, monkeypatch, tmp_path_factory):
     if not request.node.get_closest_marker("real_start") and sys.platform == "linux":
         forked_python.install(request.getfixturevalue("fork_server"), monkeypatch.setattr)
+    gc.collect()
+    gc.freeze()  # or the plugin's own collections would go through all earlier tests' objects
     # Other plugins are loaded only by the tests that are about them.
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("OPPROF_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))

@@ -5,6 +5,7 @@ That import is most of what a process costs, and the tests start hundreds.
 
 import atexit
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -98,6 +99,8 @@ def _serve(listener):
     # Or each fork would unregister all of torch's operators as it ends.
     for finalizer in list(weakref.finalize._registry):
         finalizer.atexit = False
+    _compile_templates()
+    gc.freeze()  # or each fork would copy all of torch's objects as it collects garbage
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as link:
@@ -105,6 +108,13 @@ def _serve(listener):
                 install(listener.getsockname())
                 listener.close()
                 _supervise(link)
+
+
+def _compile_templates():
+    html = sys.modules["pytest_opprof.report.html"]
+    templates = html.template_environment(html.HomeHider())
+    for name in templates.list_templates(["j2"]):
+        templates.get_template(name)
 
 
 def _supervise(link):
