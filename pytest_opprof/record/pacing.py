@@ -169,11 +169,12 @@ def _find_prefetching(timer: Timer, workers: int) -> Steps[Prefetching | None]:
     for _ in range(4):  # the first may follow another step's turn
         times_us.append((yield from timer.time_steps(workers)).net_us)
     sustained_us = median(times_us[1:])
-    for _ in range(2):
+    # One sign is enough: a miss would hide most of the time, and a false find costs a few steps.
+    for _ in range(3):
         threading.Event().wait(min(2 * workers * sustained_us / 1e6, _LONGEST_PAUSE_S))
-        if (yield from timer.time_steps(workers)).net_us > PREFETCHED_BELOW * sustained_us:
-            return None
-    return Prefetching(workers, sustained_us)
+        if (yield from timer.time_steps(workers)).net_us < PREFETCHED_BELOW * sustained_us:
+            return Prefetching(workers, sustained_us)
+    return None
 
 
 def _enough(rounds: Sequence[Round]) -> bool:

@@ -68,6 +68,9 @@ class ReplicaMeasurer(Measurer):
             ranges=None,
             explain=options.plan.explain and self._request.thorough,
             count_first_call=False,
+            # Only a profile needs the step's size. On the CPU, timing takes none.
+            may_watch_operators=options.plan.may_watch_operators
+            and (self._request.profile or asked.device != "cpu"),
         )
         recorder = Recorder(
             plan,

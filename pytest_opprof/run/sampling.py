@@ -172,6 +172,8 @@ class Sampler:
             )
             for is_old in (False, True)
         )
+        if not evidence.record.work.counts:  # too large to profile, which takes long to find out
+            ours = replace(ours, profile=False, thorough=False)
         tolerance = time_tolerance(evidence, one.rules, "time_us") or _USUAL_TOLERANCE
         replies = run_pair(self.pool, {this: ours, old: theirs}, tolerance, self.timeout_s)
         return from_both_sides(one, replies[this], replies[old], theirs)
