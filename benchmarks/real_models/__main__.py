@@ -24,7 +24,7 @@ EXPECTED = {
     "test_retained": ["retained after each step", "aten::layer_norm"],
     "test_graph_break": ["graph break", "print"],
     "test_recompile": ["recompiled: pool"],
-    "test_good_cache": None,
+    "test_good_cache": ["peak memory", "aten::cat"],  # no gain in time excuses a higher peak
     "test_good_clone": None,
 }
 

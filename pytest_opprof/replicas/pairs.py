@@ -15,7 +15,7 @@ from pytest_opprof.replicas.protocol import Done, Finish, Reply, Run, Turn, Wait
 _FEWEST_TURNS = 6
 _TURNS = 12
 _MOST_TURNS = 60
-_LIMIT_US = 500_000  # of steps, on each side
+_LIMIT_US = 500_000  # of steps, on the slower side
 _ERROR_PER_TOLERANCE = 0.14  # past this, the processes' memory layout outweighs the turns' noise
 _EQUAL_PER_TOLERANCE = 0.25  # a change as large as the tolerance is then three errors away
 
@@ -41,7 +41,7 @@ def run_pair(
                 turn = Turn(min(reply.batch for reply in waiting), core)
             else:
                 ratios.append(math.log(waiting[0].step_us / waiting[1].step_us))
-                spent_us += min(reply.step_us * reply.batch for reply in waiting)
+                spent_us += max(reply.step_us * reply.batch for reply in waiting)
                 steps += min(reply.batch for reply in waiting)
             lacks_mean = uneven and not shows_the_mean(steps, spent_us / 1e6)
             if _enough(ratios, spent_us, tolerance) and not lacks_mean:

@@ -106,6 +106,16 @@ def test_both_sides_of_a_pair_get_the_same_seeds(project, tmp_path):
     assert one == other
 
 
+def test_a_step_that_has_become_very_slow_takes_few_turns(project):
+    source = "from random import uniform\n"
+    source += "def test_step(opprof): opprof(lambda: spend({} * uniform(1, 1.3)))"
+    project.write(source.format(1000))
+    project.commit()
+    project.write(source.format("(print(file=open('calls', 'a')) or 2e6)"))
+    assert project.run(PAIRED).only["verdict"] == "regressed"
+    assert len((project.path / "calls").read_text()) < 50
+
+
 def test_one_start_that_fails_costs_no_verdict(project, tmp_path):
     source = """
         if IN_REPLICA and os.getcwd() != {cwd!r} and not os.path.exists({once!r}):
