@@ -14,6 +14,7 @@ import pytest
 
 from pytest_opprof.failing import fail
 from pytest_opprof.marker import Options, is_perf_test, is_positive, options_for, plain_number
+from pytest_opprof.model.metrics import COUNTS
 from pytest_opprof.record.stepper import CallStepper, LoopStepper, Stepper, Steps
 from pytest_opprof.record.tracers import pausing_coverage
 
@@ -38,6 +39,15 @@ class Measurement:
         self.result = result
         self._figures = figures
         self._why_missing = why_missing
+
+    def __getattr__(self, name: str) -> int:
+        """A count from the reference's table, such as `flops` or `peak_bytes`."""
+        if name not in COUNTS:
+            raise AttributeError(f"a Measurement has no {name!r}")
+        return int(self._read(name))
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *COUNTS]
 
     def _read(self, name: str) -> Any:
         if name not in self._figures:
@@ -65,72 +75,8 @@ class Measurement:
         return float(self._read("speedup"))
 
     @property
-    def flops(self) -> int:
-        return int(self._read("flops"))
-
-    @property
     def flops_per_s(self) -> float:
         return self.flops / self.time_us * 1e6
-
-    @property
-    def allocated_bytes(self) -> int:
-        return int(self._read("allocated_bytes"))
-
-    @property
-    def peak_bytes(self) -> int:
-        return int(self._read("peak_bytes"))
-
-    @property
-    def retained_bytes(self) -> int:
-        return int(self._read("retained_bytes"))
-
-    @property
-    def host_retained_bytes(self) -> int:
-        return int(self._read("host_retained_bytes"))
-
-    @property
-    def kernel_count(self) -> int:
-        return int(self._read("kernel_count"))
-
-    @property
-    def python_calls(self) -> int:
-        return int(self._read("python_calls"))
-
-    @property
-    def collectives(self) -> int:
-        return int(self._read("collectives"))
-
-    @property
-    def collective_bytes(self) -> int:
-        return int(self._read("collective_bytes"))
-
-    @property
-    def syncs(self) -> int:
-        return int(self._read("syncs"))
-
-    @property
-    def graph_breaks(self) -> int:
-        return int(self._read("graph_breaks"))
-
-    @property
-    def recompiles(self) -> int:
-        return int(self._read("recompiles"))
-
-    @property
-    def graphs(self) -> int:
-        return int(self._read("graphs"))
-
-    @property
-    def graph_nodes(self) -> int:
-        return int(self._read("graph_nodes"))
-
-    @property
-    def guards(self) -> int:
-        return int(self._read("guards"))
-
-    @property
-    def compiled_kernels(self) -> int:
-        return int(self._read("compiled_kernels"))
 
     @property
     def compile_us(self) -> float:
@@ -294,12 +240,10 @@ class Opprof:
             self._item, self._measurer.defaults if self._measurer else None, overrides
         )
 
-    def _complete(
-        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None = None
-    ) -> Measurement:
-        for _ in pausing_coverage(self._run(name, options, stepper, reference)):
+    def _complete(self, name: str | None, options: Options, *steppers: Stepper) -> Measurement:
+        for _ in pausing_coverage(self._run(name, options, *steppers)):
             pass
-        return self._measurement(name, options, stepper.first_result)
+        return self._measurement(name, options, steppers[0].first_result)
 
     def _measurement(self, name: str | None, options: Options, result: object) -> Measurement:
         if self._measurer is None or not options.enabled:
@@ -307,19 +251,17 @@ class Opprof:
             return Measurement(result, {}, why)
         return Measurement(result, *self._measurer.figures(name))
 
-    def _run(
-        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None = None
-    ) -> Steps[None]:
+    def _run(self, name: str | None, options: Options, *steppers: Stepper) -> Steps[None]:
         self._refuse_nesting()
         self._inside = True
         try:
             if self._measurer is not None and options.enabled:
-                yield from self._measurer.measure(name, options, stepper, reference)
+                yield from self._measurer.measure(name, options, steppers)
             else:
                 if self._measurer is not None:
                     self._measurer.opted_out = True
-                for side in filter(None, (stepper, reference)):
-                    yield from side.once()
+                for stepper in steppers:
+                    yield from stepper.once()
         finally:
             self._inside = False
 

@@ -8,12 +8,27 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 from packaging.utils import canonicalize_name
 
 from pytest_opprof.marker import ARGUMENTS, InvalidArgument, check_arguments
+
+
+class Summary(NamedTuple):
+    help: str
+    writer: str  # a function from the results, why they are incomplete, and their origin to bytes
+
+
+#: The files that hold a run's results. Each has a flag and a key of its name.
+SUMMARIES = {
+    "json": Summary("write results as JSON", "pytest_opprof.report.json:to_json"),
+    "markdown": Summary(
+        "write results as Markdown, for a pull request or a job summary",
+        "pytest_opprof.report.markdown:to_markdown_file",
+    ),
+}
 
 _SWITCHES = {
     "update": "measure and store baselines; implies --opprof",
@@ -36,8 +51,7 @@ _VALUES = {
     "baselines": ("DIR", "where baselines are kept (default: baselines)"),
     "machine": ("NAME", "the baseline folder's name, instead of one derived from the hardware"),
     "report": ("PATH", "the HTML report (default: reports/opprof.html)"),
-    "json": ("PATH", "write results as JSON"),
-    "markdown": ("PATH", "write results as Markdown, for a pull request or a job summary"),
+    **{name: ("PATH", summary.help) for name, summary in SUMMARIES.items()},
     "export": ("DIR", "write Chrome traces as files"),
     "replica_timeout": ("SECONDS", "how long to wait for another process (default: by the test)"),
 }
@@ -69,13 +83,18 @@ class Settings:
     baselines: Path
     machine: str | None
     report: Path
-    json: Path | None
-    markdown: Path | None
+    summaries: dict[str, Path]  # those of SUMMARIES that are wanted
     export: Path | None
     replica_timeout_s: float | None
     shared_paths: list[Path]  # which the old side reaches through links
     defaults: dict[str, Any]  # for the marker's arguments
     update_flags: list[str]  # what an update must repeat to reach the same baselines
+
+    @property
+    def outputs(self) -> list[Path]:
+        """Every file and folder that a run may write."""
+        optional = [self.export] if self.export else []
+        return [self.baselines, self.report, *self.summaries.values(), *optional]
 
     @property
     def paired(self) -> bool:
@@ -168,8 +187,7 @@ def read_settings(config: pytest.Config) -> Settings:
         baselines=path("baselines") or config.rootpath / "baselines",
         machine=machine,
         report=path("report") or config.rootpath / _DEFAULT_REPORT,
-        json=path("json"),
-        markdown=path("markdown"),
+        summaries={name: file for name in SUMMARIES if (file := path(name))},
         export=path("export"),
         replica_timeout_s=value("replica_timeout"),
         shared_paths=[
@@ -200,7 +218,7 @@ def intended_result_files(config: pytest.Config) -> list[Path]:
     if not (measures or any(map(key, switches))) or any(map(given.get, only_lists)):
         return []
     files = []
-    for name, default in (("json", None), ("markdown", None), ("report", _DEFAULT_REPORT)):
+    for name, default in (dict.fromkeys(SUMMARIES) | {"report": _DEFAULT_REPORT}).items():
         if text := given.get(f"opprof_{name}"):
             files.append(_absolute(config.invocation_params.dir, text))
         elif text := key(name) or default:

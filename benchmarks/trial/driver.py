@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import shutil
@@ -41,11 +40,11 @@ def _workload(test: str) -> str:
 
 
 def run_opprof(folder: Path, plan: Plan, *args: str, **env: str) -> dict[str, Any]:
-    """Each workload's result, the run's wall time, and the most pytest processes alive at once."""
+    """Each workload's result, and the run's wall time."""
     out = folder / "out"
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
-    env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TRIAL_PROCESSES": str(out / "processes")}
+    env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     plugins = ("-p", "opprof", "-p", "xdist", "test_suite.py::test_opprof")
     command = [sys.executable, "-m", "pytest", "-q", *plugins, "--opprof-json=out/results.json"]
     began_s = time.perf_counter()
@@ -57,9 +56,8 @@ def run_opprof(folder: Path, plan: Plan, *args: str, **env: str) -> dict[str, An
     # A test that ends without a verdict is a fault, and must not slip out of the counts.
     if len(results) != len(plan):
         raise RuntimeError((done.stdout + done.stderr).decode())
-    alive = itertools.accumulate(map(int, (out / "processes").read_text().split()))
     by_name = {_workload(result["test"]): result for result in results}
-    return {"results": by_name, "wall_s": wall_s, "most_alive": max(alive)}
+    return {"results": by_name, "wall_s": wall_s}
 
 
 def run_benchmark(folder: Path) -> tuple[dict[str, float], float]:

@@ -39,8 +39,8 @@ def show(log: Path) -> None:
     for run in map(json.loads, log.read_text().splitlines()):
         groups[run["gate"], run["condition"]].append(run)
 
-    titles = "False alarms | Wrongly improved | No verdict | Caught | Wall time | Processes alive"
-    print(f"| Gate | Condition | {titles} |\n|{'---|' * 8}")
+    titles = "False alarms | Wrongly improved | No verdict | Caught | Wall time"
+    print(f"| Gate | Condition | {titles} |\n|{'---|' * 7}")
     for (gate, condition), runs in sorted(groups.items()):
         verdicts: dict[float, list[str]] = defaultdict(list)
         for run in runs if gate != "update" else ():
@@ -50,5 +50,4 @@ def show(log: Path) -> None:
                 verdicts[run["plan"][name]].append(result["verdict"] if decided else "unmeasured")
         unchanged = [run for run in runs if not any(run["plan"].values())]
         wall = f"{median(run['wall_s'] for run in unchanged):.1f} s" if unchanged else "-"
-        alive = ", ".join(str(run.get("most_alive", 1)) for run in unchanged)
-        print(f"| {gate} | {condition} | {' | '.join(rates(verdicts))} | {wall} | {alive} |")
+        print(f"| {gate} | {condition} | {' | '.join(rates(verdicts))} | {wall} |")

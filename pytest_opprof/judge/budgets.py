@@ -10,6 +10,7 @@ from pytest_opprof.judge.compile_rule import BUDGET
 from pytest_opprof.judge.estimators import Noise, Score, mean_of, ratio_score, time_score
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.paired_rule import PAIR_NOISE
+from pytest_opprof.judge.rule import classify, paying_for_looks
 from pytest_opprof.model.metrics import BUDGETS, METRICS
 from pytest_opprof.model.timing import Timing, is_uneven, median_us
 from pytest_opprof.model.units import format_metric, format_us
@@ -105,10 +106,11 @@ def _confirm(
     why = limits.why_no_more(evidence)
     last = bool(why) or limits.is_last_look(evidence, rules)
     if last or processes > limits.FEWEST_TO_CONFIRM:
-        clearly = mean_of(excess[1:] or excess, noise).bounds(limits.tail(evidence, rules))[0] > 0
-        if clearly or (last and over == processes):
+        estimate = mean_of(excess[1:] or excess, noise)
+        interval = paying_for_looks(estimate, 0.0, limits.tail(rules, processes, last=last))
+        if classify(interval, 0.0) == "regressed" or (last and over == processes):
             confirmed = limits.confirmation_of(evidence, processes) + (f": {why}" if why else "")
             return Check("over_budget", metric, f"{figures}, {confirmed}")
     why = f"{over} of {processes} {limits.samples_are(evidence)} missed it"
     why += ". Leave more room, or try a quieter machine"
-    return Check("inconclusive", metric, f"{figures}; {why}", open=True, suspect=True)
+    return Check("inconclusive", metric, f"{figures}; {why}", open=not last, suspect=True)

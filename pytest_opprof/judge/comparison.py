@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from pytest_opprof.judge.estimators import Estimate
 from pytest_opprof.judge.evidence import Check
 from pytest_opprof.judge.result import Verdict
+from pytest_opprof.judge.rule import Interval
 from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.timing import Timing, median_us
 from pytest_opprof.model.units import format_change, format_us
@@ -17,7 +17,8 @@ from pytest_opprof.model.units import format_change, format_us
 class Comparison:
     metric: str
     tolerance: float | None
-    estimate: Estimate
+    log_ratio: float
+    log_interval: Interval
     new: list[Timing]  # the samples that the estimate rests on
     old: list[Timing]
     baseline_us: float
@@ -25,7 +26,6 @@ class Comparison:
     remark: str = ""  # follows the figures
     open: bool = False
     outdated: bool = False  # the stored time no longer fits this machine
-    lowest: float = math.inf  # a log ratio that the machine's state could also account for
 
     @property
     def time_us(self) -> float:
@@ -33,12 +33,15 @@ class Comparison:
 
     @property
     def change(self) -> float:
-        return math.expm1(self.estimate.value)
+        return math.expm1(self.log_ratio)
 
     @property
     def interval(self) -> tuple[float, float]:
-        low, high = self.estimate.interval
-        return math.expm1(min(low, self.lowest)), math.expm1(high)
+        return math.expm1(self.log_interval.low), math.expm1(self.log_interval.high)
+
+    @property
+    def is_suspect(self) -> bool:
+        return abs(self.log_ratio) > math.log1p(self.tolerance or 0)
 
     @property
     def check(self) -> Check:
@@ -48,5 +51,4 @@ class Comparison:
             f"{which}{format_us(self.time_us)}, was "
             f"{format_us(self.baseline_us)}: {format_change(self.change)} ({low} to {high})"
         )
-        suspect = abs(self.estimate.value) > math.log1p(self.tolerance or 0)
-        return Check(self.verdict, self.metric, figures + self.remark, self.open, suspect)
+        return Check(self.verdict, self.metric, figures + self.remark, self.open, self.is_suspect)

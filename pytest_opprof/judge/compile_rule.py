@@ -9,6 +9,7 @@ from pytest_opprof.judge import limits
 from pytest_opprof.judge.estimators import Noise, Score, mean_of
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.result import Verdict
+from pytest_opprof.judge.rule import classify, paying_for_looks
 from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.timing import CompileTime, median_compile
 from pytest_opprof.model.units import format_change, format_us, plural
@@ -128,20 +129,15 @@ def _compare_pairs(evidence: Evidence, rules: Rules, tolerance: float) -> Findin
     pairs, limit = evidence.compile_pairs, math.log1p(tolerance)
     scores = [Score(math.log(new.total_us / old.total_us)) for new, old in pairs[1:] or pairs]
     estimate = mean_of(scores, _NOISE)
-    low, high = estimate.interval
-    surely_low, surely_high = estimate.bounds(limits.tail(evidence, rules))
     stopped = bool(evidence.compile_failure) or not can_pair_compiles(evidence)
     last = stopped or len(pairs) >= (rules.runs or _MOST_PAIRS)
-    may_decide = len(pairs) >= min(_CONFIRMING, rules.runs or _CONFIRMING)
-    verdict: Verdict = "unchanged" if high <= limit else "inconclusive"
-    remark = f"; {plural(len(pairs), 'pair')} cannot tell whether that is within {tolerance:.0%}"
-    slower = (surely_low > 0 and (estimate.value if last else low) > limit) or (
-        last and low > limit
+    low, high = bounds = paying_for_looks(
+        estimate, limit, limits.tail(rules, len(pairs), last=last)
     )
-    if may_decide and slower:
-        verdict = "regressed"
-    elif may_decide and surely_high < 0 and (estimate.value if last else high) < -limit:
-        verdict = "improved"
+    verdict: Verdict = classify(bounds, limit)
+    if len(pairs) < min(_CONFIRMING, rules.runs or _CONFIRMING):
+        verdict = "unchanged" if high <= limit else "inconclusive"
+    remark = f"; {plural(len(pairs), 'pair')} cannot tell whether that is within {tolerance:.0%}"
     if verdict != "inconclusive":
         remark = f", {limits.confirmation(len(pairs), 'pair', 'pairs')}" * (verdict != "unchanged")
     elif evidence.compile_failure:

@@ -63,6 +63,7 @@ class Evidence(Struct, kw_only=True):
     baseline: Record | None = None  # without samples if those are another machine's
     old_side: Literal["source", "ref"] | None = None  # what pairs can be taken with
     old_record: Record | None = None
+    old_code_is_exact: bool = False  # so that its work need not be counted to be sure of that
     baseline_commit: str | None = None
     same_code: bool = False  # neither the files nor the packages differ from the baseline's
     no_source: str | None = None  # why the baseline's code cannot run, although it differs

@@ -9,7 +9,11 @@ from pytest_opprof.model.units import plural
 
 BASELINE_PROCESSES = 3  # the fewest that have a median and a spread
 _PROCESSES = 4  # the first raises the suspicion, and three must agree with it
-_PAIRS = 6  # the first raises the suspicion, and five more narrow the interval to about 2%
+# Pairs are taken until the answer is clear, or until there are this many and the seconds are spent.
+_FEWEST_PAIRS_TO_GIVE_UP = 6
+_MOST_PAIRS = 40  # which narrow the interval to a sixth of one pair's
+_SECONDS = 4.0
+_SECONDS_FOR_A_SUSPECT = 8.0
 FEWEST_TO_CONFIRM = 2  # one process can be slow by an accident of its memory layout
 _RUN_ERROR_RATE = 0.10  # of calling no change a change; the tolerance makes real alarms far rarer
 _FEWEST_TESTS = 20  # so that a test run on its own is held to 0.5% too
@@ -19,10 +23,10 @@ FAR_PAST_NOISE = math.log(2.5)
 
 def most_samples(evidence: Evidence, rules: Rules) -> int:
     """Of the kind that decides: pairs once there are any, and else processes."""
-    if evidence.same_file or any(one.no_second_process for one in evidence.failures):
+    if evidence.same_file or any(failure.no_second_process for failure in evidence.failures):
         return 1
     if evidence.pairs:
-        return rules.runs or _PAIRS
+        return rules.runs or _MOST_PAIRS
     return most_processes(rules.runs, update=rules.update)
 
 
@@ -30,19 +34,24 @@ def most_processes(runs: int | None, *, update: bool) -> int:
     return runs or (BASELINE_PROCESSES if update else _PROCESSES)
 
 
-def processes_for(pairs: int) -> int:
-    """On each side. Each run of a test lays its tensors out anew, so a process serves two pairs."""
-    return math.ceil(pairs / 2)
+def is_last_look(evidence: Evidence, rules: Rules, *, suspect: bool = True) -> bool:
+    """A number of runs that the user gives replaces the budget of seconds."""
+    taken = len(evidence.pairs or evidence.record.samples)
+    spent_s = sum(pair.took_s for pair in evidence.pairs)
+    out_of_time = spent_s >= (_SECONDS_FOR_A_SUSPECT if suspect else _SECONDS)
+    gives_up = out_of_time and taken >= _FEWEST_PAIRS_TO_GIVE_UP and rules.runs is None
+    return gives_up or taken >= most_samples(evidence, rules)
 
 
-def is_last_look(evidence: Evidence, rules: Rules) -> bool:
-    return len(evidence.pairs or evidence.record.samples) >= most_samples(evidence, rules)
+def tail(rules: Rules, samples: int, *, last: bool) -> float:
+    """One look's share of the run's error rate.
 
-
-def tail(evidence: Evidence, rules: Rules) -> float:
-    """One look's share of the run's error rate, by Bonferroni over the tests and the looks."""
-    looks = max(1, most_samples(evidence, rules) - FEWEST_TO_CONFIRM)
-    return _RUN_ERROR_RATE / max(rules.tests, _FEWEST_TESTS) / looks
+    The tests share it evenly. A test spends half on its last look, and the rest on the earlier
+    ones in shares of 1/2, 1/6, 1/12 and so on, which add up to 1.
+    """
+    look = max(1, samples - FEWEST_TO_CONFIRM)
+    share = 1.0 if last else 1 / (look * (look + 1))
+    return _RUN_ERROR_RATE / max(rules.tests, _FEWEST_TESTS) / 2 * share
 
 
 def why_no_more(evidence: Evidence) -> str | None:

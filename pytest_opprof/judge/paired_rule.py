@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from pytest_opprof.judge import limits
 from pytest_opprof.judge.comparison import Comparison
-from pytest_opprof.judge.estimators import Noise, mean_of, ratio_score
+from pytest_opprof.judge.estimators import Estimate, Noise, mean_of, median_score, ratio_score
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Verdict
-from pytest_opprof.model.timing import median_us, steps_us
+from pytest_opprof.judge.rule import classify, paying_for_looks
+from pytest_opprof.model.timing import Pair, median_us, steps_us
 from pytest_opprof.model.units import format_us, plural
 
 # Nine in ten of the trial's pairs of equal code differ by less than 3%, and a few by far more.
@@ -19,44 +22,63 @@ _DEVICE_NOISE = Noise(prior=0.005, weight=5)  # a recorded V100's steps differ b
 _SLOWER_OUTSIDE = 2  # a shared core's fastest rounds seldom fall this far behind
 
 
+_FEWEST_TURNS = 6
+_TURNS = 12  # fewer say too little about their own spread
+_MOST_TURNS = 200
+_TURNS_LIMIT_S = 0.5  # of steps, on the slower side
+_SHARE_OF_TOLERANCE = 0.25
+
+
+def estimate_pairs(pairs: Sequence[Pair], metric: str, limit: float) -> Estimate:
+    scores = [ratio_score(pair, metric) for pair in pairs]
+    noise = _DEVICE_NOISE if metric == "time_us" and pairs[0].new.device_us else PAIR_NOISE
+    if abs(fmean(score.value for score in scores)) <= limit:
+        noise = replace(noise, prior=min(noise.prior, _SHARE_OF_TOLERANCE * limit))
+    return mean_of(scores, noise)
+
+
+def has_enough_turns(limit: float, ratios: Sequence[float], spent_s: float) -> bool:
+    if len(ratios) < _FEWEST_TURNS:
+        return False
+    if spent_s > _TURNS_LIMIT_S or len(ratios) >= _MOST_TURNS:
+        return True
+    return len(ratios) >= _TURNS and median_score(ratios).error < 0.14 * limit
+
+
 def compare_pairs(
     evidence: Evidence, rules: Rules, metric: str, tolerance: float | None
 ) -> Comparison:
-    limit = math.inf if tolerance is None else math.log1p(tolerance)
+    limit, taken = math.inf if tolerance is None else math.log1p(tolerance), len(evidence.pairs)
     pairs = evidence.pairs[1:] or evidence.pairs  # the one that raised the suspicion is no proof
-    scores = [ratio_score(pair, metric) for pair in pairs]
-    on_device = metric == "time_us" and pairs[0].new.device_us
-    estimate = mean_of(scores, _DEVICE_NOISE if on_device else PAIR_NOISE)
+    estimate = estimate_pairs(pairs, metric, limit)
+    last = limits.is_last_look(evidence, rules, suspect=estimate.value > limit / 2)
+    interval = paying_for_looks(estimate, limit, limits.tail(rules, taken, last=last))
     new, old = [pair.new for pair in pairs], [pair.old for pair in pairs]
     # Turns cancel the machine's state and two medians do not, so the ratio gives the old time.
     baseline_us = median_us(new, metric) / math.exp(estimate.value)
-    found = Comparison(metric, tolerance, estimate, new, old, baseline_us)
+    found = Comparison(metric, tolerance, estimate.value, interval, new, old, baseline_us)
 
-    low, high = estimate.interval
-    surely_low, surely_high = estimate.bounds(limits.tail(evidence, rules))
-    last = limits.is_last_look(evidence, rules)
-    confirmed = f", {limits.confirmation(len(evidence.pairs), 'pair', 'pairs')}"
-    if last or len(evidence.pairs) > limits.FEWEST_TO_CONFIRM:
-        # Before the last look, the whole interval must be past the tolerance.
-        # At the last, an interval that is wholly past it fails however wide it is.
-        if (surely_low > 0 and (estimate.value if last else low) > limit) or (last and low > limit):
-            return replace(found, verdict="regressed", remark=confirmed)
-        if surely_high < 0 and (estimate.value if last else high) < -limit:
-            return _unless_slower_outside(
-                evidence, replace(found, verdict="improved", remark=confirmed)
-            )
-    if high <= limit:
-        return _unless_slower_outside(evidence, replace(found, open=estimate.value < -limit))
-    why = limits.why_no_more(evidence)
-    if why and min(score.value for score in scores) > max(limits.FAR_PAST_NOISE, limit):
-        return replace(found, verdict="regressed", remark=f", unconfirmed: {why}")
-    if why:
-        return replace(found, verdict="not_compared", remark=f", unconfirmed: {why}")
+    answer = classify(interval, limit)
+    is_confirmed = last or len({pair.root for pair in pairs}) > 1
+    confirmed = f", {limits.confirmation(taken, 'pair', 'pairs')}"
+    if answer == "regressed" and is_confirmed:
+        return replace(found, verdict=answer, remark=confirmed)
+    if answer == "improved" and is_confirmed:
+        return _unless_slower_outside(evidence, replace(found, verdict=answer, remark=confirmed))
+    if answer in ("unchanged", "improved"):
+        may_be_a_gain = estimate.value < -limit and not last
+        return _unless_slower_outside(evidence, replace(found, open=may_be_a_gain))
+
+    if why := limits.why_no_more(evidence):
+        lowest = min(ratio_score(pair, metric).value for pair in pairs)
+        far = lowest > max(limits.FAR_PAST_NOISE, limit)
+        verdict: Verdict = "regressed" if far else "not_compared"
+        return replace(found, verdict=verdict, remark=f", unconfirmed: {why}")
     remark = (
-        f"; {plural(len(evidence.pairs), 'pair')} cannot tell whether that is within "
+        f"; {plural(taken, 'pair')} cannot tell whether that is within "
         f"{tolerance:.0%}. Try a quieter machine, a higher --opprof-runs or a wider tolerance"
     )
-    return replace(found, verdict="inconclusive", remark=remark, open=True)
+    return replace(found, verdict="inconclusive", remark=remark, open=not last)
 
 
 def _unless_slower_outside(evidence: Evidence, found: Comparison) -> Comparison:

@@ -2,25 +2,50 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from pytest_opprof.judge import limits
-from pytest_opprof.judge.checks import assess, is_outdated, must_store
+from pytest_opprof.judge.checks import Assessment, assess, is_outdated, must_store, time_tolerance
 from pytest_opprof.judge.compile_rule import can_pair_compiles, wants_cold_compile
 from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.judge.paired_rule import has_enough_turns
 from pytest_opprof.judge.recounts import FEWEST_RECOUNTS
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.model.metrics import COUNTS
 
 _NOT_BY_KERNELS = ("graph_nodes", "recompiles", "compile_us", "first_call_us")
+_USUAL_TOLERANCE = 0.1  # sets the turns for a time that is only reported
+_PAIRS_OF_ONE_ROOT = 4  # for a test that looks unchanged; a second root has to import torch
+
+
+class Take(Enum):
+    PAIR = auto()
+    ALONE = auto()  # this side's time, in a further process
+    RECOUNT = auto()
+    OLD_COUNT = auto()
+    COLD_COMPILE = auto()
+    COLD_COMPILE_PAIR = auto()
 
 
 class Need(NamedTuple):
-    paired: bool
-    number: int  # which further process, or pair of processes, from 1
-    likely: int  # how many will probably be needed, so that they can start together
-    cold_compile: bool = False  # and no step's time
-    count_only: bool = False  # the old side's work if `paired`, and else this side's again
+    take: Take
+    number: int = 1  # which further process, or which pair
+    root: int = 0  # a failure is confirmed under a second one
+    counts: bool = False  # a pair also counts the schedule's work
+    lines: bool = False  # or all work, with its lines
+
+
+#: Whether a pair has had enough turns, by their log ratios and the slower side's seconds.
+TurnRule = Callable[[Sequence[float], float], bool]
+
+
+def turn_rule(evidence: Evidence, rules: Rules) -> TurnRule:
+    tolerance = time_tolerance(evidence, rules, "time_us") or _USUAL_TOLERANCE
+    return functools.partial(has_enough_turns, math.log1p(tolerance))
 
 
 def next_sample(evidence: Evidence, rules: Rules) -> Need | None:
@@ -28,21 +53,13 @@ def next_sample(evidence: Evidence, rules: Rules) -> Need | None:
         return None
     if evidence.unmeasured_reason:  # which passes only if the other side lacks the test
         ask = evidence.old_side == "ref" and evidence.can_pair and not evidence.excused
-        return Need(True, 1, 1, count_only=True) if ask and not evidence.old_record else None
+        return Need(Take.OLD_COUNT) if ask and not evidence.old_record else None
+    if evidence.old_side == "ref" and evidence.can_pair and evidence.baseline is None:
+        timed = evidence.record.samples and not evidence.pairs
+        return Need(Take.PAIR, lines=True) if timed else Need(Take.OLD_COUNT)
+    found = assess(evidence, rules)
     needs = (_next_timing, _next_count, _next_compile)
-    return next(filter(None, (need(evidence, rules) for need in needs)), None)
-
-
-def _next_count(evidence: Evidence, rules: Rules) -> Need | None:
-    counts = [one for one in assess(evidence, rules).checks if one.metric in COUNTS]
-    differs = evidence.old_work_differs or any(one.verdict != "over_budget" for one in counts)
-    if differs and evidence.only_hardware_differs and evidence.can_pair and not evidence.old_record:
-        return Need(True, 0, 0, count_only=True)  # apart from the pairs, whose sides must do alike
-    settled = any(_fails(one.verdict, rules) and not one.open for one in counts)
-    if settled or not any(one.open for one in counts):
-        return None
-    number = len(evidence.recounts) % FEWEST_RECOUNTS + 1
-    return Need(False, number, FEWEST_RECOUNTS, count_only=True)
+    return next(filter(None, (need(evidence, rules, found) for need in needs)), None)
 
 
 def lines_would_explain(evidence: Evidence, rules: Rules) -> bool:
@@ -57,56 +74,65 @@ def _fails(verdict: Verdict, rules: Rules) -> bool:
     return verdict == "over_budget" or (verdict == "regressed" and not rules.update)
 
 
-def _next_compile(evidence: Evidence, rules: Rules) -> Need | None:
-    if not rules.compile_time:
-        return None
-    storing = must_store(evidence, rules, assess(evidence, rules).times)
-    if not wants_cold_compile(evidence, rules, storing=storing):
-        return None
-    paired = can_pair_compiles(evidence) and (bool(evidence.compile_pairs) or not storing)
-    return Need(paired, 1, 1, cold_compile=True)
-
-
-def _next_pair(evidence: Evidence) -> Need:
-    number = limits.processes_for(len(evidence.pairs) + 1)
-    return Need(True, number, number)
-
-
-def _next_timing(evidence: Evidence, rules: Rules) -> Need | None:
-    first_pair = _next_pair(evidence) if evidence.can_pair and not evidence.pairs else None
-    if first_pair and evidence.old_side == "ref" and evidence.baseline is None:
-        return first_pair._replace(count_only=not evidence.record.samples)  # it counts work too
+def _next_timing(evidence: Evidence, rules: Rules, found: Assessment) -> Need | None:
     alone = evidence.record.samples
     if not alone or evidence.same_file:
         return None
-
-    found = assess(evidence, rules)
-    if first_pair and not (rules.update and is_outdated(evidence, rules)):
+    worst = found.checks[0].verdict
+    if (
+        evidence.can_pair
+        and not evidence.pairs
+        and not (rules.update and is_outdated(evidence, rules))
+    ):
         # An accelerator's times are steady and its memory is scarce, so stored samples screen.
         screened = alone[0].device_us and found.times
-        if not screened or any(one.open or one.verdict != "unchanged" for one in found.times):
-            return first_pair
-    worst = found.checks[0].verdict
+        if not screened or any(time.open or time.verdict != "unchanged" for time in found.times):
+            return Need(Take.PAIR, counts=not evidence.old_code_is_exact)
+
     failed = _fails(worst, rules)
     unexplained = worst == "regressed" and len(evidence.pairs) == 1 and not evidence.old_record
-    if unexplained and evidence.can_pair and not limits.is_last_look(evidence, rules):
-        return _next_pair(evidence)  # the second pair also finds the old side's lines
     unsettled = any(
-        one.open and (one.suspect or not failed) for one in found.checks if one.metric not in COUNTS
+        check.open and (check.suspect or not failed)
+        for check in found.checks
+        if check.metric not in COUNTS
     )
-    if unsettled and not limits.is_last_look(evidence, rules):
-        if not evidence.pairs:
-            return _further_process(evidence, limits.most_samples(evidence, rules))
+    if (unsettled or unexplained) and not limits.is_last_look(evidence, rules):
+        if not evidence.pairs:  # the samples of an update share a root, since they confirm nothing
+            return Need(Take.ALONE, len(alone), root=0 if rules.update else (len(alone) - 1) % 2)
         if evidence.can_pair:
-            return _next_pair(evidence)
+            return _further_pair(evidence, found)
     wanted = rules.runs or limits.BASELINE_PROCESSES
     if not failed and len(alone) < wanted and must_store(evidence, rules, found.times):
-        return _further_process(evidence, wanted)
+        return Need(Take.ALONE, len(alone))
     return None
 
 
-def _further_process(evidence: Evidence, most: int) -> Need:
-    number = len(evidence.record.samples)
-    # A trace file may prove to be a fixed one, which no further process can confirm.
-    likely = 1 if evidence.from_files else min(most - 1, limits.FEWEST_TO_CONFIRM)
-    return Need(False, number, max(number, likely))
+def _further_pair(evidence: Evidence, found: Assessment) -> Need:
+    taken = len(evidence.pairs)
+    suspect = found.checks[0].verdict == "regressed" or any(t.is_suspect for t in found.times)
+    roots = [pair.root for pair in evidence.pairs[1:]]
+    alternates = suspect or taken >= _PAIRS_OF_ONE_ROOT
+    root = min((0, 1), key=roots.count) if alternates else 0
+    return Need(Take.PAIR, taken + 1, root, lines=suspect and not evidence.old_record)
+
+
+def _next_count(evidence: Evidence, rules: Rules, found: Assessment) -> Need | None:
+    counts = [check for check in found.checks if check.metric in COUNTS]
+    differs = evidence.old_work_differs or any(check.verdict != "over_budget" for check in counts)
+    if differs and evidence.only_hardware_differs and evidence.can_pair and not evidence.old_record:
+        return Need(Take.OLD_COUNT)
+    settled = any(_fails(check.verdict, rules) and not check.open for check in counts)
+    if settled or not any(check.open for check in counts):
+        return None
+    root = len(evidence.recounts) % FEWEST_RECOUNTS
+    return Need(Take.RECOUNT, root + 1, root)
+
+
+def _next_compile(evidence: Evidence, rules: Rules, found: Assessment) -> Need | None:
+    if not rules.compile_time:
+        return None
+    storing = must_store(evidence, rules, found.times)
+    if not wants_cold_compile(evidence, rules, storing=storing):
+        return None
+    paired = can_pair_compiles(evidence) and (bool(evidence.compile_pairs) or not storing)
+    return Need(Take.COLD_COMPILE_PAIR if paired else Take.COLD_COMPILE)

@@ -10,9 +10,10 @@ from statistics import median, quantiles
 
 from pytest_opprof.judge import limits
 from pytest_opprof.judge.comparison import Comparison
-from pytest_opprof.judge.estimators import Noise, difference, time_score
+from pytest_opprof.judge.estimators import Estimate, Noise, difference, time_score
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Verdict
+from pytest_opprof.judge.rule import Interval, classify
 from pytest_opprof.model.timing import PROBE, Timing, median_us, steps_us
 from pytest_opprof.model.units import format_change
 
@@ -97,35 +98,38 @@ def compare_samples(
     noise = _DEVICE_NOISE if live_device else _STEADY_NOISE if steady else _HOST_NOISE
     estimate = difference(ours, theirs, noise)
     estimate = replace(estimate, value=_log_ratio(new, old, metric))
-    found = Comparison(metric, tolerance, estimate, new, old, median_us(old, metric))
+    interval = Interval(*estimate.interval)
+    found = Comparison(
+        metric, tolerance, estimate.value, interval, new, old, median_us(old, metric)
+    )
     if tolerance is None:
         return found
     if estimate.value < -limit and not on_device and may_read_too_low(new):
         return replace(found, verdict="inconclusive", remark=f"; {BUSY_MACHINE}")
     if estimate.value > limit and in_one_job and not on_device and waiting_may_explain(new, old):
-        return replace(found, verdict="inconclusive", remark=f"; {BUSIER_MACHINE}", lowest=0.0)
+        found = replace(found, log_interval=Interval(min(interval.low, 0.0), interval.high))
+        return replace(found, verdict="inconclusive", remark=f"; {BUSIER_MACHINE}")
 
-    fastest = [_fastest_ratio(one, old, metric) for one in new]
-    scaled = [_scaled_ratio(one, old, metric) for one in new]
-    low, high = estimate.interval
+    fastest = [_fastest_ratio(sample, old, metric) for sample in new]
+    scaled = [_scaled_ratio(sample, old, metric) for sample in new]
     enough = limits.is_last_look(evidence, rules)
     if steady or evidence.from_files:
-        slower, faster, within = low > limit, high < -limit, high <= limit
-        undecided = not within or estimate.value < -limit
+        answer = classify(interval, limit)
+        undecided = answer != "unchanged" or estimate.value < -limit
         enough |= taken > limits.FEWEST_TO_CONFIRM
     else:
         margin = math.log1p(tolerance + (_MARGIN_FOR_SAME_CODE if evidence.same_code else _MARGIN))
-        slower = min(estimate.value, *fastest) > limit and min(scaled) > margin
-        faster = max(estimate.value, *fastest) < -limit and max(scaled) < -margin
-        within = estimate.value <= limit and max(high, min(scaled)) <= max(limit, _SURELY_CAUGHT)
-        undecided = slower or faster
-        if low > limit and not slower:  # the interval must show why that does not fail
-            found = replace(found, lowest=min(*fastest, min(scaled) - (margin - limit)))
-    if (slower or faster) and enough:
+        interval = _allowing_for_the_machine(estimate, fastest, scaled, limit, margin - limit)
+        found, answer = replace(found, log_interval=interval), classify(interval, limit)
+        undecided = answer in ("regressed", "improved")
+        if not undecided:  # the machine's state leaves the interval too wide to clear anything
+            is_near = max(interval.high, min(scaled)) <= max(limit, _SURELY_CAUGHT)
+            answer = "unchanged" if estimate.value <= limit and is_near else "inconclusive"
+    if answer in ("regressed", "improved") and enough:
         why = limits.why_no_more(evidence)
         remark = f", {limits.confirmation_of(evidence, taken)}" + (f": {why}" if why else "")
-        return replace(found, verdict="regressed" if slower else "improved", remark=remark)
-    if within:
+        return replace(found, verdict=answer, remark=remark)
+    if answer in ("unchanged", "improved"):
         return replace(found, open=undecided)
     if undecided and (why := limits.why_no_more(evidence)):
         far = min(estimate.value, *fastest, *scaled) > max(limits.FAR_PAST_NOISE, limit)
@@ -142,6 +146,20 @@ def compare_samples(
             f"fastest rounds, {by_scaled} at equal core speed)"
         )
     return replace(found, verdict="inconclusive", remark=f"; {remark}", open=undecided)
+
+
+def _allowing_for_the_machine(
+    estimate: Estimate, fastest: list[float], scaled: list[float], limit: float, margin: float
+) -> Interval:
+    """It lies past the limit only if every process's fastest rounds and scaled median do."""
+    low, high = estimate.interval
+    least = min(estimate.value, *fastest, min(scaled) - margin)
+    most = max(estimate.value, *fastest, max(scaled) + margin)
+    if max(low, least) > limit:
+        low = min(low, least) if low > limit else least
+    if min(high, most) < -limit:
+        high = max(high, most) if high < -limit else most
+    return Interval(low, high)
 
 
 def _log_ratio(new: Sequence[Timing], old: Sequence[Timing], metric: str) -> float:

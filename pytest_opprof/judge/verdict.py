@@ -16,7 +16,6 @@ from pytest_opprof.judge.checks import Assessment, assess, must_store
 from pytest_opprof.judge.compile_rule import notes_on_compile_time
 from pytest_opprof.judge.estimators import ASSUMED_SPREAD, FEWEST_STEPS
 from pytest_opprof.judge.evidence import Evidence, Rules
-from pytest_opprof.judge.limits import processes_for
 from pytest_opprof.judge.result import Result
 from pytest_opprof.judge.stored_rule import BUSY_MACHINE, may_read_too_low
 from pytest_opprof.judge.work_gate import describe_work, same_work, show_count
@@ -139,7 +138,7 @@ def decide(evidence: Evidence, rules: Rules, find_edits: FindEdits = list) -> De
 def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None:
     record, baseline, times = evidence.record, evidence.baseline, found.times
     result.work, result.baseline_work = record.work, baseline.work if baseline else None
-    result.processes = max(1, len(record.samples), 1 + processes_for(len(evidence.pairs)))
+    result.processes = max(1, len(record.samples), 1 + len({pair.pid for pair in evidence.pairs}))
     result.no_source = evidence.no_source
     if evidence.pairs or (evidence.old_record and (times or evidence.old_side == "ref")):
         result.compared_with, result.baseline_commit = evidence.old_side, evidence.baseline_commit

@@ -58,6 +58,9 @@ class Pair(Struct):
 
     new: Timing
     old: Timing
+    root: int = 0  # the pairs of one root share a hash seed and an address layout
+    pid: int = 0  # of the new side
+    took_s: float = 0.0  # with its set-up
 
 
 def steps_us(sample: Timing, metric: str) -> list[float]:

@@ -8,42 +8,31 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from packaging.specifiers import Specifier
 
+from pytest_opprof.oldcode.cache import Cache, pytest_cache
 from pytest_opprof.oldcode.git import GitError, find_commit, find_top, how_to_fetch
-from pytest_opprof.oldcode.packages import Overrides, PackageError, provide_versions
+from pytest_opprof.oldcode.packages import PackageError, provide_versions
 from pytest_opprof.oldcode.project import Project, scan_below
+from pytest_opprof.oldcode.side import Side
 from pytest_opprof.options import Settings
 
-
-@dataclass(frozen=True)
-class Against:
-    """The other side: a folder or a commit, which stands for this side's `root`."""
-
-    root: Path
-    folder: Path | None = None
-    commit: str | None = None
-    python: str | None = None
-    versions: dict[str, str] = field(default_factory=dict)
-    overrides: Overrides = field(default_factory=dict)
+_CHECKED: pytest.StashKey[Side] = pytest.StashKey()
 
 
-_CHECKED: pytest.StashKey[Against] = pytest.StashKey()
-
-
-def check_other_side(config: pytest.Config, settings: Settings) -> Against:
+def check_other_side(config: pytest.Config, settings: Settings) -> Side:
     """Raises UsageError if its files, its interpreter or its packages cannot be had."""
     if _CHECKED not in config.stash:
         config.stash[_CHECKED] = _check(config, settings)
     return config.stash[_CHECKED]
 
 
-def _check(config: pytest.Config, settings: Settings) -> Against:
+def _check(config: pytest.Config, settings: Settings) -> Side:
     cwd = config.invocation_params.dir
     python = None
     if (given := settings.against_python) is not None:
@@ -54,23 +43,23 @@ def _check(config: pytest.Config, settings: Settings) -> Against:
                 f"--opprof-against-python={given} is not a program; give the path of a python "
                 "that has pytest-opprof installed"
             )
-    against, versions = _resolve(settings.against, config.rootpath, cwd), settings.against_packages
+    side, versions = _resolve(settings.against, config.rootpath, cwd), settings.against_packages
     try:
-        overrides = provide_versions(config, versions)
+        provide_versions(pytest_cache(config), versions)
     except PackageError as error:
         raise pytest.UsageError(f"--opprof-against-package: {error}") from None
     python = python and os.path.abspath(python)
-    return replace(against, python=python, versions=versions, overrides=overrides)
+    return replace(side, python=python, packages=tuple(sorted(versions.items())))
 
 
-def _resolve(target: str | None, rootdir: Path, cwd: Path) -> Against:
+def _resolve(target: str | None, rootdir: Path, cwd: Path) -> Side:
     try:
         top: Path | None = find_top(rootdir)
     except GitError as error:
         top, no_repository = None, str(error)
     rootdir = rootdir.resolve()
     if target is None:
-        return Against(top or rootdir, top or rootdir)
+        return Side(stands_for=str(top or rootdir))
     folder = (cwd / os.path.expanduser(target)).resolve()
     commit = find_commit(top, target) if top else None
     if folder.is_dir():
@@ -80,7 +69,7 @@ def _resolve(target: str | None, rootdir: Path, cwd: Path) -> Against:
                 f"write ./{target} or {target}^0"
             )
         whole_checkout = top is not None and (folder / rootdir.relative_to(top)).is_dir()
-        return Against(top if top and whole_checkout else rootdir, folder)
+        return Side(folder=str(folder), stands_for=str(top if whole_checkout else rootdir))
     if top is None:
         raise pytest.UsageError(
             f"--opprof-against={target} is not a folder, and git cannot look it up: {no_repository}"
@@ -88,7 +77,7 @@ def _resolve(target: str | None, rootdir: Path, cwd: Path) -> Against:
     if commit is None:
         advice = how_to_fetch(top, target, "folder or git ref")
         raise pytest.UsageError(f"--opprof-against={target}: {advice}")
-    return Against(top, commit=commit)
+    return Side(commit=commit, stands_for=str(top))
 
 
 # Two builds of one version differ in where they came from, or in their files' hashes. Scripts are
@@ -109,24 +98,24 @@ _EQUAL_SIDES = (
 )
 
 
-def warn_of_equal_sides(against: Against, project: Project | None) -> list[str]:
-    if _differs_in_nothing(against, project):
+def warn_of_equal_sides(side: Side, project: Project | None, cache: Cache) -> list[str]:
+    if _differs_in_nothing(side, project):
         return [_EQUAL_SIDES]
     return [
         f"this side has no module {name}, so its other version may have changed nothing. Check "
         "the name in --opprof-against-package"
-        for name in against.overrides
+        for name in provide_versions(cache, dict(side.packages))
         if name not in sys.modules and importlib.util.find_spec(name) is None
     ]
 
 
-def _differs_in_nothing(against: Against, project: Project | None) -> bool:
+def _differs_in_nothing(side: Side, project: Project | None) -> bool:
     """False also where that cannot be told."""
     with suppress(GitError, OSError, subprocess.CalledProcessError):
         return (
-            all(_is_installed_release(name, one) for name, one in against.versions.items())
-            and _same_files(against, project)
-            and (not against.python or _describe(against.python) == _describe(sys.executable))
+            all(_is_installed_release(*package) for package in side.packages)
+            and _same_files(side, project)
+            and (not side.python or _describe(side.python) == _describe(sys.executable))
         )
     return False
 
@@ -140,12 +129,12 @@ def _is_installed_release(name: str, version: str) -> bool:
     return False
 
 
-def _same_files(against: Against, project: Project | None) -> bool:
-    if against.folder is None:
-        return bool(project and against.commit and project.at(against.commit) == project.files)
-    if against.folder == against.root:
+def _same_files(side: Side, project: Project | None) -> bool:
+    if side.commit:
+        return bool(project and project.at(side.commit) == project.files)
+    if side.folder is None or side.stands_for is None or side.stands_for == side.folder:
         return True
-    ours, theirs = scan_below(against.root), scan_below(against.folder)
+    ours, theirs = scan_below(Path(side.stands_for)), scan_below(Path(side.folder))
     return bool(ours and theirs and ours.files == theirs.files)
 
 

@@ -9,8 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from contextlib import ExitStack, suppress
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from pathlib import Path
 
 import pytest
 from msgspec import Struct
@@ -19,16 +18,17 @@ from msgspec.structs import replace
 from pytest_opprof.baselines.folder import RECORD_AGAIN, recorded_codes
 from pytest_opprof.baselines.format import CorruptBaseline, NewerBaseline, decode
 from pytest_opprof.model.record import Record, Slot
+from pytest_opprof.oldcode.baseline_commits import BaselineCommits, Change
 from pytest_opprof.oldcode.cache import (
     SNAPSHOTS,
     Snapshot,
-    cache_folder,
     keeping_snapshot,
     load_snapshot,
     prune_snapshots,
+    pytest_cache,
     remove_unused,
 )
-from pytest_opprof.oldcode.git import HOW_TO_DEEPEN, GitError, git, git_bytes, git_entries
+from pytest_opprof.oldcode.git import HOW_TO_DEEPEN, GitError
 from pytest_opprof.oldcode.project import (
     Listing,
     Project,
@@ -38,69 +38,8 @@ from pytest_opprof.oldcode.project import (
     is_build_file,
     scan_project,
 )
+from pytest_opprof.oldcode.side import Side
 from pytest_opprof.options import Settings
-
-
-class Change(NamedTuple):
-    commit: str
-    time_s: int
-    cut_off: bool  # a shallow clone begins here, and so seems to add every file
-    parent: str | None
-    code: str | None  # the digest that the measurement had then
-
-
-def last_change(repository: Path, file: Path, record: Record) -> Change | None:
-    """None if that measurement, as it is now, has not been committed."""
-    if not file.is_relative_to(repository):
-        return None
-    commit, path = "HEAD", file.relative_to(repository).as_posix()
-    if not (then := _same_recording(record, repository, commit, path)):
-        return None
-    while True:
-        # Not --first-parent: a branch that merges a new baseline would name its own merge.
-        line = git(repository, "log", "-1", "--format=%H %ct", commit, "--", path)
-        commit, time_s = line.split()
-        parents = git(repository, "rev-parse", f"{commit}^@").split()
-        same = (
-            (parent, earlier, found)
-            for parent in parents
-            for earlier in _earlier_paths(repository, parent, commit, path)
-            if (found := _same_recording(record, repository, parent, earlier))
-        )
-        if (before := next(same, None)) is None:
-            cut_off = not parents and _has_parent(repository, commit)
-            return Change(commit, int(time_s), cut_off, next(iter(parents), None), then.code)
-        # That commit only moved or reformatted the file, or changed another measurement in it.
-        commit, path, then = before
-
-
-def _earlier_paths(repository: Path, parent: str, commit: str, path: str) -> list[str]:
-    """Where it may have been: under the same name, or with the very same bytes under any."""
-    options = ("-r", "--no-renames", "--diff-filter=D")
-    entries = git_entries(repository, "diff-tree", *options, parent, commit)
-    blob, name = git(repository, "rev-parse", f"{commit}:{path}"), PurePosixPath(path).name
-    deleted = zip(entries[::2], entries[1::2], strict=True)
-    return [path, *(one for how, one in deleted if blob in how or PurePosixPath(one).name == name)]
-
-
-def _has_parent(repository: Path, commit: str) -> bool:
-    """By the commit's own text, which names parents that a shallow clone lacks."""
-    header = git(repository, "cat-file", "commit", commit).partition("\n\n")[0]
-    return "\nparent " in header
-
-
-def _same_recording(record: Record, repository: Path, commit: str, path: str) -> Record | None:
-    with suppress(GitError, CorruptBaseline, NewerBaseline):
-        baseline = decode(git_bytes(repository, "cat-file", "blob", f"{commit}:{path}"))
-        return next((r for r in baseline.measurements if _identity(r) == _identity(record)), None)
-    return None
-
-
-def _identity(record: Record) -> object:
-    """What no rewriting of the file changes. No two recordings have the same times."""
-    untimed = None if record.samples else record.code
-    return record.slot, record.environment, record.work.counts, record.samples, untimed
-
 
 _PROSE = (".md", ".rst")
 
@@ -109,34 +48,27 @@ class BaselineCode(Struct, kw_only=True):
     same: bool = False  # as the work tree's
     unavailable: str | None = None  # why it cannot run, and the cure
     commit: str | None = None
+    side: Side = Side()  # one for all commits of equal code, so that its processes serve them all
+    exact: bool = False  # its files are the very ones that were measured
     edited: str | None = None  # a file that differs between what was measured and the commit
-    changed_native_file: str | None = None
-    snapshot: Snapshot | None = None
-    key: str = ""  # equal for equal code, so that one old side serves them all
     changed_at_s: float = math.inf  # when the baseline was committed
 
 
 class CodeFinder:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._config = config
+        self._cache = pytest_cache(config)
         self._settings = settings
         self._keeping = ExitStack()
         self._describe_commit = functools.cache(self._describe_commit_once)
         self._at = functools.cache(self._at_once)
-        self._todays = functools.cache(lambda: self._describe(self._files))
-        outputs = (
-            settings.baselines,
-            settings.report,
-            settings.json,
-            settings.markdown,
-            settings.export,
-        )
+        self._sides: dict[str, Side] = {}  # by the digest of their code
         self.project: Project | None = None
         #: The digest of the work tree, for a new baseline to hold.
         self.current: str | None = None
         self._no_project = ""
         try:
-            self.project = scan_project(config.rootpath, [path for path in outputs if path])
+            self.project = scan_project(config.rootpath, settings.outputs)
+            self._commits = BaselineCommits(Path(self.project.root), settings.baselines.resolve())
             self.current = digest(self.project.files)
         except (TooManyFiles, GitError) as error:
             self._no_project = str(error)
@@ -144,16 +76,16 @@ class CodeFinder:
     def keep_snapshot(self) -> None:
         """If this fails, the check that misses the snapshot says so."""
         with suppress(OSError, GitError):
-            if self.project and (folder := cache_folder(self._config, SNAPSHOTS)):
+            if self.project and (folder := self._cache(SNAPSHOTS)):
                 keeping = keeping_snapshot(self.project, folder, self._settings.baselines)
                 self._keeping.enter_context(keeping)
 
     def tidy_cache(self) -> None:
         """Call once the baselines are written."""
         self._keeping.close()
-        remove_unused(self._config)
+        remove_unused(self._cache)
         changes_baselines = self._settings.update or self._settings.prune
-        if changes_baselines and (folder := cache_folder(self._config, SNAPSHOTS)):
+        if changes_baselines and (folder := self._cache(SNAPSHOTS)):
             with suppress(OSError):
                 prune_snapshots(folder, self._settings.baselines, functools.cache(recorded_codes))
 
@@ -167,12 +99,12 @@ class CodeFinder:
             return BaselineCode(unavailable=f"it could not be read ({error})")
 
     def _find(self, project: Project, file: Path, record: Record) -> BaselineCode:
-        change = last_change(Path(project.root), file, record) if project.has_git else None
+        change = self._commits.last_change(file, record) if project.has_git else None
         recorded = change.code if change else record.code
-        folder = cache_folder(self._config, SNAPSHOTS)
+        folder = self._cache(SNAPSHOTS)
         snapshot = load_snapshot(folder, recorded) if folder and recorded else None
         if recorded == self.current:
-            code = self._todays()
+            code = BaselineCode(same=True, exact=True)
         elif change and not change.cut_off:
             code = self._committed(change, record, snapshot)
         elif snapshot:
@@ -190,10 +122,10 @@ class CodeFinder:
         """The commit's code, unless it was edited after the update and the original can be had."""
         code, (files, files_digest) = self._describe_commit(change.commit), self._at(change.commit)
         if files_digest == change.code:
-            return code
+            return replace(code, exact=True)
         if change.parent and self._at(change.parent)[1] == change.code:
             parent = self._describe_commit(change.parent)
-            return code if parent.key == code.key else parent
+            return replace(code if parent.side == code.side else parent, exact=True)
         # After a rebase or a squash other files differ too, which is no sign of an edit.
         differing = (
             p for p, blob in record.sources.items() if not files.get(p, blob).startswith(blob)
@@ -202,7 +134,7 @@ class CodeFinder:
         if snapshot and (edited or self._edited_since(snapshot, change.commit)):
             with suppress(GitError):  # its base commit may be gone
                 return replace(self._describe_snapshot(snapshot), edited=edited)
-        if edited and code.key == self._todays().key:
+        if edited and _code_digest(files) == _code_digest(self._files):
             lacking = f"{edited} was edited between the update and its commit"
             cure = f"Check that the edit is not slower, then {RECORD_AGAIN}"
             return BaselineCode(unavailable=f"{lacking}. {cure}", edited=edited)
@@ -219,8 +151,8 @@ class CodeFinder:
 
     def _describe_snapshot(self, snapshot: Snapshot) -> BaselineCode:
         assert self.project is not None
-        code = self._describe(snapshot.listing(self.project))
-        return replace(code, snapshot=snapshot)
+        files = snapshot.listing(self.project)
+        return replace(self._describe(files, Side(snapshot=snapshot.code)), exact=True)
 
     def _edited_since(self, snapshot: Snapshot | None, commit: str) -> bool:
         """Whether today's code was edited after the update, then committed with its baseline."""
@@ -237,13 +169,13 @@ class CodeFinder:
         return False
 
     def _describe_commit_once(self, commit: str) -> BaselineCode:
-        return replace(self._describe(self._at(commit)[0]), commit=commit)
+        return replace(self._describe(self._at(commit)[0], Side(commit=commit)), commit=commit)
 
-    def _describe(self, files: Listing) -> BaselineCode:
-        assert self.project is not None
-        code = {path: blob for path, blob in files.items() if not path.endswith(_PROSE)}
-        found = BaselineCode(same=files == self.project.files, key=digest(code))
-        native = found.changed_native_file = changed_native_file(files, self.project.files)
+    def _describe(self, files: Listing, side: Side) -> BaselineCode:
+        if files == self._files:
+            return BaselineCode(same=True)
+        found = BaselineCode(side=self._sides.setdefault(_code_digest(files), side))
+        native = changed_native_file(files, self._files)
         # A build file changes with every version. It matters only if a build product is loaded.
         if native and not is_build_file(native):
             found.unavailable = (
@@ -251,3 +183,7 @@ class CodeFinder:
                 "environment of its own, and pass --opprof-against with --opprof-against-python"
             )
         return found
+
+
+def _code_digest(files: Listing) -> str:
+    return digest({path: blob for path, blob in files.items() if not path.endswith(_PROSE)})

@@ -14,22 +14,30 @@ import msgspec
 import pytest
 from msgspec import Struct
 
-from pytest_opprof.oldcode.git import find_commit, make_real_folder, unpack_as_repository
+from pytest_opprof.oldcode.git import find_commit
 from pytest_opprof.oldcode.project import LARGEST_SOURCE_BYTES, Listing, Project, digest
+from pytest_opprof.oldcode.unpacking import SharedFiles, make_real_folder, unpack_as_repository
 
 SNAPSHOTS, PACKAGES, BUILDS = "opprof-snapshots", "opprof-packages", "opprof-builds"
 _UNUSED_S = 14 * 24 * 3600  # a weekly job keeps what it needs, and can miss a week
 
 
-def cache_folder(config: pytest.Config, name: str) -> Path | None:
-    with suppress(OSError, AttributeError):  # a read-only folder, or -p no:cacheprovider
-        return config.cache.mkdir(name)
-    return None
+#: Gives the folder of that name, or None if nothing can be kept.
+Cache = Callable[[str], Path | None]
 
 
-def claim_build_folder(config: pytest.Config, key: str, held: ExitStack) -> Path | None:
+def pytest_cache(config: pytest.Config) -> Cache:
+    def folder(name: str) -> Path | None:
+        with suppress(OSError, AttributeError):  # a read-only folder, or -p no:cacheprovider
+            return config.cache.mkdir(name)
+        return None
+
+    return folder
+
+
+def claim_build_folder(cache: Cache, key: str, held: ExitStack) -> Path | None:
     """For torch's C++ extensions. None if another run has it, or there is no cache."""
-    if (builds := cache_folder(config, BUILDS)) is None:
+    if (builds := cache(BUILDS)) is None:
         return None
     with suppress(OSError):  # which includes filelock.Timeout
         (folder := builds / key).mkdir(exist_ok=True)
@@ -41,9 +49,9 @@ def claim_build_folder(config: pytest.Config, key: str, held: ExitStack) -> Path
     return None
 
 
-def remove_unused(config: pytest.Config) -> None:
+def remove_unused(cache: Cache) -> None:
     """Installed packages and builds. Each is touched when it is used."""
-    if (snapshots := cache_folder(config, SNAPSHOTS)) is None:
+    if (snapshots := cache(SNAPSHOTS)) is None:
         return
     with suppress(OSError):
         snapshots.touch()  # the disk's own clock, which no test has frozen
@@ -61,15 +69,16 @@ class Snapshot(Struct):
     changed: Listing
     deleted: list[str]
     baselines: list[str] = []  # the folders that were updated from this code
+    code: str = ""  # its digest
 
     def listing(self, project: Project) -> Listing:
         files = (project.at(self.base) if self.base else {}) | self.changed
         return {path: files[path] for path in files.keys() - self.deleted}
 
-    def unpack(self, root: Path, target: Path) -> None:
+    def unpack(self, root: Path, target: Path, shared: SharedFiles) -> None:
         target.mkdir(parents=True, exist_ok=True)
         if self.base:
-            unpack_as_repository(root, self.base, target)
+            unpack_as_repository(root, self.base, target, shared)
         for path in (*self.deleted, *self.changed):
             make_real_folder(target, (target / path).parent)
             (target / path).unlink(missing_ok=True)
@@ -129,5 +138,5 @@ def load_snapshot(folder: Path, code: str) -> Snapshot | None:
         snapshot = msgspec.convert(json.loads(text), Snapshot)
     except (OSError, ValueError, msgspec.ValidationError):
         return None
-    snapshot.folder = str(folder)
+    snapshot.folder, snapshot.code = str(folder), code
     return snapshot

@@ -19,8 +19,8 @@ from pathlib import Path, PurePosixPath
 import pytest
 from msgspec import Struct
 
-from pytest_opprof.oldcode.git import make_real_folder
-from pytest_opprof.oldcode.project import CACHES, is_environment
+from pytest_opprof.oldcode.project import CACHES, LARGEST_SOURCE_BYTES, is_environment
+from pytest_opprof.oldcode.unpacking import SharedFiles, make_real_folder
 
 _MOST_BYTES = 128 << 20  # of data in all, which is copied in a fraction of a second
 _LEAST_FILE_BYTES = 16 << 10  # making a file takes about as long as copying this much
@@ -45,6 +45,7 @@ def supply_checkout(
     files: Collection[str],
     shared: Iterable[Path],
     installed: Mapping[Path, str],
+    copies: SharedFiles,
 ) -> Supplied:
     """`files` are the project's own today. `installed` has each installed copy and its source.
 
@@ -58,7 +59,7 @@ def supply_checkout(
     for copy, source in {**installed, root: "."}.items():
         supplier.plan_what_git_lacks(copy, checkout / source)
     supplier.plan_neighbours()
-    return supplier.copy()
+    return supplier.copy(copies)
 
 
 class _Supplier:
@@ -107,7 +108,7 @@ class _Supplier:
                 if not os.path.lexists(place := self._place_of(source)):
                     self._planned[place] = None
 
-    def copy(self) -> Supplied:
+    def copy(self, copies: SharedFiles) -> Supplied:
         for place, outside in self._outward.items():
             self._plan(outside, place)
         sizes = {place: _cost_bytes(source) for place, source in self._planned.items()}
@@ -119,7 +120,10 @@ class _Supplier:
             if source and source.is_dir():
                 place.mkdir(exist_ok=True)
             elif source and left_bytes >= 0 and os.access(source, os.R_OK):
-                shutil.copy2(source, place)
+                is_large = source.stat().st_size > LARGEST_SOURCE_BYTES
+                if not (is_large and copies.link(source, place)):
+                    shutil.copy2(source, place)
+                    copies.offer(source, place)
                 builds += [place] if _BUILD_PRODUCT.search(place.name) else []
             else:
                 left_out.append(place)
@@ -177,6 +181,21 @@ def _cost_bytes(source: Path | None) -> int:
     if source is None or source.is_dir() or _BUILD_PRODUCT.search(source.name):
         return 0
     return max(source.stat().st_size, _LEAST_FILE_BYTES)
+
+
+def lay_over(root: Path, checkout: Path, paths: Iterable[str]) -> None:
+    """Replaces these files and folders of the checkout by today's."""
+    for path in paths:
+        source, target = root / path, checkout / path
+        make_real_folder(checkout, target.parent)
+        if target.is_dir() and not target.is_symlink():
+            shutil.rmtree(target)
+        target.unlink(missing_ok=True)  # a link would be written through
+        if source.is_dir():
+            ignore = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(source, target, symlinks=True, ignore=ignore)
+        elif source.exists():
+            shutil.copy(source, target)
 
 
 class PlaceholderWatch:

@@ -116,6 +116,10 @@ class Redirect:
         """A module of this side's source that was imported all the same."""
         return next((what for what, built in self._from_this_side() if not built), None)
 
+    def comes_too_late(self) -> bool:
+        """Whether a module that should be the other side's has been imported already."""
+        return bool(self._from_this_side() or self._roots.overrides.keys() & sys.modules.keys())
+
     def stale_build(self) -> str | None:
         """A build product of this side that was loaded, although its source has changed."""
         built = (what for what, built in self._from_this_side() if built)

@@ -13,10 +13,9 @@ from importlib import metadata
 from pathlib import Path
 
 import filelock
-import pytest
 from packaging.utils import canonicalize_name
 
-from pytest_opprof.oldcode.cache import PACKAGES
+from pytest_opprof.oldcode.cache import PACKAGES, Cache
 from pytest_opprof.oldcode.installed import top_level_names
 from pytest_opprof.options import PIN
 
@@ -32,13 +31,13 @@ class PackageError(Exception):
     """A version cannot be installed or imported. The message says which, and what to do."""
 
 
-def provide_versions(config: pytest.Config, versions: Mapping[str, str]) -> Overrides:
+def provide_versions(cache: Cache, versions: Mapping[str, str]) -> Overrides:
     if not versions:
         return {}
     pins = {name: f"{name}=={version}" for name, version in versions.items()}
     overrides: Overrides = {}
     for name, pin in pins.items():
-        folder = _install(config, pin)
+        folder = _install(cache, pin)
         overrides |= dict.fromkeys(_import_names(name, folder), str(folder))
     command = [sys.executable, "-c", _IMPORT, " ".join(overrides), *overrides.values(), *sys.path]
     if why := _run(command):
@@ -49,13 +48,13 @@ def provide_versions(config: pytest.Config, versions: Mapping[str, str]) -> Over
     return overrides
 
 
-def _install(config: pytest.Config, pin: str) -> Path:
+def _install(cache: Cache, pin: str) -> Path:
     if not PIN.fullmatch(pin):  # it may come from a baseline's file
         raise PackageError(f"{pin!r} is not a package's name and version")
-    if not hasattr(config, "cache"):
-        raise PackageError(f"{pin} needs pytest's cache; run without -p no:cacheprovider")
+    if (packages := cache(PACKAGES)) is None:
+        raise PackageError(f"{pin} needs pytest's cache, which is read-only or switched off")
     try:
-        home = config.cache.mkdir(PACKAGES) / sys.implementation.cache_tag / pin.lower()
+        home = packages / sys.implementation.cache_tag / pin.lower()
         home.mkdir(parents=True, exist_ok=True)
         home.touch()
         folder = home / "site-packages"  # by that name, its code is known to be a library's

@@ -10,6 +10,10 @@ if sys.platform == "linux":
     import resource
 
 
+#: Idle threads use no CPU time, and reading two clocks errs by a microsecond.
+WOKE_NS = 100_000
+
+
 class Clock:
     # Class attributes, because freezegun rewrites module-level aliases as well.
     wall_ns = staticmethod(time.perf_counter_ns)

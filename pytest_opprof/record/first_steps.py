@@ -11,7 +11,8 @@ from torch.profiler import record_function
 
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices import find_device
-from pytest_opprof.record.plan import Plan, Recording
+from pytest_opprof.record.plan import Plan
+from pytest_opprof.record.recording import Recording
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.torch_private.dispatch import OperatorWatch, is_in_backward
 from pytest_opprof.record.torch_private.dynamo import (
@@ -63,7 +64,7 @@ class FirstSteps:
             frames, frames_before = frames_compiled(), frames
             if number and frames == frames_before:
                 break
-        self._recording.precompiled = frames == frames_at_start
+        self._recording.compiled.beforehand = frames == frames_at_start
         self._recording.notes += abandoned_frames(frames - frames_at_start)
 
     @contextmanager
@@ -85,12 +86,12 @@ class FirstSteps:
             yield from stepper.run()
             find_device(self._plan.device).synchronize()
             spent_ns = clock.wall_ns() - clock.delay_ns() - began_ns - self._paused_ns
-        self._recording.first_call_us = max(round(spent_ns / 1000, 1), 0.1)
+        self._recording.first_call.time_us = max(round(spent_ns / 1000, 1), 0.1)
         if profile and not compiler_in_use():
-            self._recording.first_call = profile.read()
+            self._recording.first_call.trace = profile.read()
 
     def _later_call(self, stepper: Stepper, *, compiled: bool) -> Steps[None]:
-        slow = (self._recording.first_call_us or 0) > _MAY_BE_LARGE_US
+        slow = (self._recording.first_call.time_us or 0) > _MAY_BE_LARGE_US
         counter = _Counter()
         stepper.prepare()
         with ExitStack() as stack:

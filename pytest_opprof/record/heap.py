@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from pytest_opprof.record.clock import WOKE_NS, Clock
 from pytest_opprof.record.explain.user_code import Owner, UserCode
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.traces.sites import Place
@@ -27,6 +28,7 @@ class HeapWatch:
         self._collect = collect
         self._held_bytes: list[int] = []
         self._ours = not tracemalloc.is_tracing()
+        self._threads_ns = Clock.other_threads_ns()
 
     @property
     def grew(self) -> bool | None:
@@ -69,7 +71,7 @@ class HeapWatch:
 
     def _stop(self) -> None:
         if self._ours and tracemalloc.is_tracing():
-            _stop_tracing()
+            _stop_tracing(self._threads_ns)
 
 
 def measure_leak(
@@ -78,6 +80,7 @@ def measure_leak(
     """Bytes per step, and by line, over that many steps after as many have filled any buffer."""
     half = steps // 2
     held: list[Counter[Place]] = []
+    threads_ns = Clock.other_threads_ns()
     tracemalloc.start(_FRAMES)
     try:
         for count in (steps, half, half):
@@ -86,7 +89,7 @@ def measure_leak(
                 collect()
             held.append(_held_by_line(code))
     finally:
-        _stop_tracing()
+        _stop_tracing(threads_ns)
     # The lesser half, since a table that doubles once is no leak.
     growth = min(held[1] - held[0], held[2] - held[1], key=Counter.total)
     net_bytes = min(held[1].total() - held[0].total(), held[2].total() - held[1].total())
@@ -96,9 +99,10 @@ def measure_leak(
     return _rounded(net_bytes / half), [one for one in places if one[1] >= _SUSPICIOUS_BYTES]
 
 
-def _stop_tracing() -> None:
+def _stop_tracing(threads_before_ns: int) -> None:
     """Python crashes if a native thread, such as gloo's, is waiting inside tracemalloc's hook."""
-    threading.Event().wait(_NATIVE_THREADS_S)
+    if Clock.other_threads_ns() - threads_before_ns > WOKE_NS:
+        threading.Event().wait(_NATIVE_THREADS_S)
     tracemalloc.stop()
 
 

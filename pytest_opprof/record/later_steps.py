@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pytest_opprof.model.timing import looks_uneven
 from pytest_opprof.record.explain.user_code import UserCode
 from pytest_opprof.record.heap import HeapWatch, measure_leak
-from pytest_opprof.record.plan import OTHER_THREADS, Plan, Recording
+from pytest_opprof.record.plan import Plan
 from pytest_opprof.record.profiling import Profiles
+from pytest_opprof.record.recording import OTHER_THREADS, Recording
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.threads import count_other_threads
 from pytest_opprof.record.torch_private.c10d import process_group_backend
@@ -44,37 +45,38 @@ class LaterSteps:
         return steps if steps >= _FEWEST_STEPS and self.step_us <= _SLOWEST_STEP_US else 0
 
     def watch(self) -> Steps[None]:
-        recording, heap = self.recording, HeapWatch(self.collect)
+        found, heap = self.recording.later, HeapWatch(self.collect)
+        scheduled = self.recording.scheduled.cycles[-1]
         with heap.tracing():
             if steps := self.affordable_steps():
                 read, first_step = heap.reader(steps), self.stepper.done
                 (trace,) = yield from self.profiles.take(self._plan(steps), before_step=read)
-                recording.watched_steps = steps
-                recording.leak_check = trace if _grows(recording.cycles[-1]) else None
-                recording.may_be_uneven = looks_uneven(self.profiles.last.steps_us)
+                found.watched_steps = steps
+                found.leak_check = trace if _grows(scheduled) else None
+                found.may_be_uneven = looks_uneven(self.profiles.last.steps_us)
             elif self.stepper.left > _RESERVED_STEPS:
                 yield from heap.watch_two_steps(self.stepper)
-        if steps and _differ(recording.cycles[-1], trace):
-            recording.watched_steps = 0  # until it is known how they differ
+
+        if steps and _differ(scheduled, trace):
+            found.watched_steps = 0  # until it is known how they differ
             if (longer := self._room(_LONGER * steps)) >= steps:
-                recording.later_from_step = self.stepper.done
-                (recording.later,) = yield from self.profiles.take(self._plan(longer))
-                recording.watched_steps = steps
-                recording.leak_check = recording.leak_check and recording.later
+                found.from_step = self.stepper.done
+                (found.trace,) = yield from self.profiles.take(self._plan(longer))
+                found.leak_check = found.leak_check and found.trace
             else:  # or the schedule's few steps would pass for all that a step can do
-                recording.later_from_step, recording.later = first_step, trace
-                recording.watched_steps = steps
-        latest = (recording.later or trace) if steps else recording.cycles[-1]
-        yield from self.check_for_leak(latest)
+                found.from_step, found.trace = first_step, trace
+            found.watched_steps = steps
+        yield from self.check_for_leak((found.trace or trace) if steps else scheduled)
+
         if heap.grew is False:
-            recording.host_retained_bytes = 0
+            found.host_retained_bytes = 0
         elif heap.grew and self.stepper.left >= 2 * _STEPS + _RESERVED_STEPS:
             leak = yield from measure_leak(self.stepper, _STEPS, self.collect, self.code)
-            recording.host_retained_bytes, recording.host_leaks = leak
-        longest = recording.leak_check or recording.later
+            found.host_retained_bytes, found.host_leaks = leak
+        longest = found.leak_check or found.trace
         late_bytes = _net_bytes(longest)[-(steps // 2 or 1) :] if longest else [0]
         grows = sum(late_bytes) >= _SUSPICIOUS_BYTES * len(late_bytes)
-        recording.leaks = grows or bool(recording.host_retained_bytes)
+        found.leaks = grows or bool(found.host_retained_bytes)
 
     def check_for_leak(self, latest: Trace) -> Steps[None]:
         """Tells a leak from a buffer that is still filling, and from the profiler's own doing.
@@ -84,10 +86,10 @@ class LaterSteps:
         steps = max(_FEWEST_STEPS_FOR_A_LEAK, self._room(_STEPS))
         if _grows(latest) and self.stepper.left > steps + self.plan.active:
             plan = Plan(warmup=0, active=steps, profiler={"record_shapes": False})
-            (self.recording.leak_check,) = yield from self.profiles.take(plan)
+            (self.recording.later.leak_check,) = yield from self.profiles.take(plan)
 
     def _room(self, steps: int) -> int:
-        cycle = self.recording.cycles[-1]
+        cycle = self.recording.scheduled.cycles[-1]
         events = (len(cycle.events) + len(cycle.allocations)) / self.plan.active
         return int(min(steps, _MOST_EVENTS / events, self.stepper.left - _RESERVED_STEPS))
 
@@ -139,12 +141,12 @@ def look_further(later: LaterSteps, *, timed: bool, in_job: bool) -> Steps[None]
     if backend == "fake" and timed:
         recording.notes.append("the fake process group sends nothing, so the time leaves that out")
     if uncounted.threads_were_busy and not threaded:
-        recording.unseen = OTHER_THREADS
+        recording.others.unseen = OTHER_THREADS
     try:
-        if not recording.threads_known:
+        if not recording.others.threads_known:
             yield from count_other_threads(recording, stepper, profiles, torch_has_threads=threaded)
         yield from later.watch()
     finally:
         for note in uncounted.notes_on_processes(other_ranks=has_peers and not in_job):
-            recording.unseen = "other processes"
+            recording.others.unseen = "other processes"
             recording.notes.append(note)

@@ -39,6 +39,16 @@ _LONGEST_PAUSE_S = 2.0
 Pace = Callable[["Pacer"], Steps[None]]
 
 
+class Turns:
+    """When the timed rounds run. This is for a process that waits for no other."""
+
+    def pace(self, pacer: Pacer) -> Steps[None]:
+        yield from pacer.run()
+
+    def wait(self) -> None:
+        """Before each step that gives device time, since a device's clock drifts too."""
+
+
 class Pacer:
     """Drives one timer, or several in turns, and knows which rounds came after the warm-up."""
 

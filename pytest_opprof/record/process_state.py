@@ -9,12 +9,15 @@ import os
 import platform
 import random
 import re
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy
 import psutil
 import torch
+
+from pytest_opprof.record.plan import COMPILE_TAG_VARIABLE
 
 # A full collection takes a tenth of a second, which is too long to spend on every small test.
 _WORTH_COLLECTING_BYTES = 32 << 20
@@ -62,6 +65,7 @@ def resident_bytes() -> int:
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MIB = 1 << 20
 _FROZEN_BY_PYTHON_ITSELF = 2000
+_SHIFTING_BLOCKS = 256  # about 16 for each power of two
 
 
 @contextmanager
@@ -121,6 +125,22 @@ def move_to_core(core: int | None) -> None:
         allowed = os.sched_getaffinity(0)
         os.sched_setaffinity(0, {core} & allowed or allowed)
         os.sched_setaffinity(0, allowed)
+
+
+def shift_heap() -> list[object]:
+    """Blocks of many sizes to hold on to, so that tensors land elsewhere than in other forks."""
+    chance = random.Random()
+    sizes_bytes = (round(2 ** chance.uniform(4, 20)) for _ in range(_SHIFTING_BLOCKS))
+    # Python's own allocator serves the small ones. The large ones are never touched.
+    return [bytes(size) if size < 512 else numpy.empty(size, numpy.uint8) for size in sizes_bytes]
+
+
+def adopt_variables(variables: Mapping[str, str]) -> None:
+    """In a fork of a process that imported torch under nearly the same environment."""
+    os.environ.clear()
+    os.environ.update(variables)
+    if config := sys.modules.get("torch.compiler.config"):
+        config.cache_key_tag = variables.get(COMPILE_TAG_VARIABLE, "")  # type: ignore[attr-defined]
 
 
 def seed_random_numbers(seed: int) -> None:

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.pacing import MIN_ROUNDS
-from pytest_opprof.record.plan import Plan, Recording, TooLargeToProfile
+from pytest_opprof.record.plan import Plan, TooLargeToProfile
+from pytest_opprof.record.recording import Recording
 from pytest_opprof.record.schedule import Profiler
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.torch_private.c10d import (
@@ -113,11 +114,11 @@ class Profiles:
 
     def keep(self, plan: Plan, cycles: list[Trace], recording: Recording) -> None:
         """Makes these the counted cycles, and notes what they can show."""
-        recording.cycles = [self.label(trace) for trace in cycles]
-        recording.has_process_group = process_group_backend() is not None
-        recording.has_shapes = bool(plan.profiler.get("record_shapes", True))
+        recording.scheduled.cycles = [self.label(trace) for trace in cycles]
+        recording.scheduled.has_process_group = process_group_backend() is not None
+        recording.scheduled.has_shapes = bool(plan.profiler.get("record_shapes", True))
         # A device that reports no blocks has not thereby allocated none.
-        recording.has_memory = bool(plan.profiler.get("profile_memory", True)) and (
+        recording.scheduled.has_memory = bool(plan.profiler.get("profile_memory", True)) and (
             self.device.type in ("cpu", "cuda")
             or any(one.on_device for trace in cycles for one in trace.allocations)
         )

@@ -10,16 +10,16 @@ from typing import Any
 
 from torch.profiler import record_function
 
-from pytest_opprof.record.clock import Clock
-from pytest_opprof.record.plan import OTHER_THREADS, Plan, Recording
+from pytest_opprof.record.clock import WOKE_NS, Clock
+from pytest_opprof.record.plan import Plan
 from pytest_opprof.record.profiling import Profiles
+from pytest_opprof.record.recording import OTHER_THREADS, Recording
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.torch_private.kineto_events import all_threads_options
 from pytest_opprof.traces import labels
 
 __tracebackhide__ = True
 
-_WOKE_NS = 100_000  # idle threads use nothing, and reading two clocks errs by a microsecond
 _POLL_S = 0.02  # longer than a runnable thread waits for a busy core
 _IDLE_SHARE = 0.05
 _MOST_POLLS = 100
@@ -57,7 +57,7 @@ class OtherThreads:
             one is not threading.current_thread() and not one.name.startswith("opprof")
             for one in threading.enumerate()
         )
-        return exist and Clock.other_threads_ns() - self._cpu_ns > _WOKE_NS
+        return exist and Clock.other_threads_ns() - self._cpu_ns > WOKE_NS
 
 
 def wait_until_idle() -> bool:
@@ -111,17 +111,17 @@ def count_other_threads(
         return
     # Stopping a profile of all threads is unsafe while one of them is inside an operator.
     if not wait_until_idle():
-        recording.unseen = OTHER_THREADS
+        recording.others.unseen = OTHER_THREADS
         return
     awaiting = AwaitingStepper(stepper)
     plan = Plan(warmup=0, active=_STEPS, profiler=options or {})
     (trace,) = yield from profiles.take(plan, awaiting)
     if options and awaiting.all_idle:
-        recording.all_threads, recording.threads_known = trace, True
+        recording.others.trace, recording.others.threads_known = trace, True
     during, after = (
-        not torch_has_threads and cpu_ns > _STEPS * _WOKE_NS
+        not torch_has_threads and cpu_ns > _STEPS * WOKE_NS
         for cpu_ns in (awaiting.cpu_in_steps_ns, awaiting.cpu_after_steps_ns)
     )
-    recording.unawaited = awaiting.left_running or after
+    recording.others.unawaited = awaiting.left_running or after
     if during or after or awaiting.started_threads or not awaiting.all_idle:
-        recording.unseen = OTHER_THREADS  # until their operators are found in the trace
+        recording.others.unseen = OTHER_THREADS  # until their operators are found in the trace

@@ -8,8 +8,9 @@ from statistics import median
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.pacing import MIN_ROUNDS, Pace, Pacer, drift
-from pytest_opprof.record.plan import Recording, Unmeasurable
+from pytest_opprof.record.plan import Unmeasurable
 from pytest_opprof.record.ranks import Ranks
+from pytest_opprof.record.recording import Recording
 from pytest_opprof.record.schedule import OTHER_PROFILER
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.timer import CollectorWatch, Timer, to_timing
@@ -71,7 +72,7 @@ class TimedPasses:
     def run(
         self, pace: Pace, clock: Clock, device: Device, *, cold_cache: bool, workers: int
     ) -> Steps[None]:
-        uneven = yield from self._ranks.agree(self._recording.may_be_uneven)
+        uneven = yield from self._ranks.agree(self._recording.later.may_be_uneven)
         starts = self._guard.starts
         yield TIMING_BEGINS
         collector = CollectorWatch()
@@ -97,10 +98,10 @@ class TimedPasses:
     def keep(self) -> None:
         recording, pacer = self._recording, self.complete[-1]
         kept = pacer.kept()
-        recording.warm_steps = pacer.steps_until_steady()
-        recording.timing = to_timing(kept[0])
-        recording.timing.first_call_us = recording.first_call_us
-        recording.reference = to_timing(kept[1]) if kept[1:] else None
+        recording.timed.warm_steps = pacer.steps_until_steady()
+        recording.timed.timing = to_timing(kept[0])
+        recording.timed.timing.first_call_us = recording.first_call.time_us
+        recording.timed.reference = to_timing(kept[1]) if kept[1:] else None
         if share := pacer.timers[0].collector_share:
             recording.notes.append(
                 f"{share:.0%} of the time goes on Python's full garbage collections, which are "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pytest
@@ -14,17 +14,32 @@ from msgspec.structs import replace
 from pytest_opprof.oldcode.git import own_environment
 from pytest_opprof.oldcode.imports import Roots
 from pytest_opprof.options import Settings
+from pytest_opprof.record.plan import COMPILE_TAG_VARIABLE
 from pytest_opprof.replicas.main import LATE_PATH
-from pytest_opprof.replicas.pool import Launch
+from pytest_opprof.replicas.pool import Interpreter, Launch
 from pytest_opprof.replicas.protocol import Start
 from pytest_opprof.run.startup import note_startup, starting_variables
 
-# glibc's small-block caches keep a freed tensor from merging with its padding, so some processes
-# cycle through twice as much memory as others. This can be set only as a process starts, so it
-# suits pairs alone, where both sides are replicas.
-_REUSE_FREED_BLOCKS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
-# Replicas start side by side but run tests one at a time, so a slow import is cheaper at the start.
-_FEWEST_TESTS_TO_PRELOAD = 10
+_EXTENSIONS_VARIABLE = "TORCH_EXTENSIONS_DIR"
+
+
+def describe_interpreter(config: pytest.Config) -> Interpreter:
+    """This process's, before the project's code had run."""
+    return as_interpreter(
+        config.invocation_params.dir, starting_variables(config), note_startup(config).sys_path
+    )
+
+
+def as_interpreter(cwd: Path, variables: Mapping[str, str], sys_path: Sequence[str]) -> Interpreter:
+    # pytest-cov's variables would switch coverage on in the replica.
+    env = (
+        item for item in variables.items() if not item[0].startswith(("COV_CORE_", "COVERAGE_PROC"))
+    )
+    return Interpreter(sys.executable, cwd, tuple(sorted(env)), tuple(sys_path))
+
+
+def launch_in(interpreter: Interpreter, start: Start) -> Launch:
+    return Launch(interpreter.python, interpreter.cwd, dict(interpreter.env), start, interpreter)
 
 
 def describe_launch(
@@ -38,35 +53,27 @@ def describe_launch(
     if settings.benchmarks:
         switches = (f"benchmark_{name}" for name in ("only", "skip", "disable", "enable"))
         options |= {name: config.getoption(name, None) for name in switches}
+    interpreter = describe_interpreter(config)
     start = Start(
         args=[*own_args, *map(os.fspath, config.invocation_params.args)],
-        sys_path=note_startup(config).sys_path,
+        sys_path=list(interpreter.sys_path),
         files=sorted({str(item.path) for item in items}),
-        temp_dir="",
-        defaults=settings.defaults,
-        work_only=settings.work_only,
         options=options,
-        preload=len(items) >= _FEWEST_TESTS_TO_PRELOAD,
     )
-    # pytest-cov's variables would switch coverage on in the replica.
-    variables = starting_variables(config)
-    env = {k: v for k, v in variables.items() if not k.startswith(("COV_CORE_", "COVERAGE_PROC"))}
-    return Launch(sys.executable, config.invocation_params.dir, env, start)
+    return launch_in(interpreter, start)
 
 
-def for_pairs(launch: Launch) -> Launch:
-    env = {"GLIBC_TUNABLES": _REUSE_FREED_BLOCKS, **launch.env}
-    return dataclasses.replace(launch, env=env, start=replace(launch.start, in_pairs=True))
-
-
-#: What keeps the two sides' builds apart. These hold even if a conftest.py sets them.
-_EXTENSIONS_VARIABLE, _COMPILE_TAG_VARIABLE = "TORCH_EXTENSIONS_DIR", "TORCH_COMPILE_CACHE_KEY_TAG"
+def start_afresh(launch: Launch, variables: Mapping[str, str]) -> Launch:
+    """For what only a process shows that has imported everything by itself."""
+    return dataclasses.replace(
+        launch, env={**launch.env, **variables}, interpreter=None, forks=False
+    )
 
 
 def describe_old_launch(
     this: Launch,
     roots: Roots,
-    rootdir: Path,
+    rootdir: Path | None,
     scratch: Path,
     builds: Path,
     python: str | None = None,
@@ -85,7 +92,8 @@ def describe_old_launch(
         return option + equals + roots.translate(path) + colons + test
 
     start = this.start
-    own_variables = {_EXTENSIONS_VARIABLE: str(builds), _COMPILE_TAG_VARIABLE: builds.name}
+    # They keep the two sides' builds apart, even if a conftest.py sets them.
+    own_variables = {_EXTENSIONS_VARIABLE: str(builds), COMPILE_TAG_VARIABLE: builds.name}
     env = {**own_environment(this.env), **own_variables}
     given = [
         os.path.abspath(this.cwd / one)
@@ -107,16 +115,15 @@ def describe_old_launch(
         env["PYTHONPATH"] = os.pathsep.join([*first, *own])
     own_args = ["-o", f"cache_dir={scratch / 'cache'}"]
     # Or a configuration file above the other side would give its tests other ids.
-    if os.path.isdir(other_rootdir := roots.translate(str(rootdir))):
+    if rootdir and os.path.isdir(other_rootdir := roots.translate(str(rootdir))):
         own_args.append(f"--rootdir={other_rootdir}")
     start = replace(
         start,
         args=[*own_args, *map(translate_argument, start.args)],
         sys_path=[*first, *map(roots.translate, sys_path)],
-        files=[roots.translate(file) for file in start.files],
+        files=start.files and [roots.translate(file) for file in start.files],
         roots=roots,
         variables=own_variables,
     )
-    return Launch(
-        python or this.python, cwd if cwd and cwd.is_dir() else Path(roots.other), env, start
-    )
+    cwd = cwd if cwd and cwd.is_dir() else Path(roots.other)
+    return Launch(python or this.python, cwd, env, start, None if python else this.interpreter)

@@ -7,30 +7,22 @@ import os
 import random
 from collections.abc import Mapping
 
-from pytest_opprof.judge.estimators import median_score
+from pytest_opprof.judge.stopping import TurnRule
 from pytest_opprof.model.timing import shows_the_mean
-from pytest_opprof.replicas.pool import Pool, Slot
+from pytest_opprof.replicas.pool import Pool, Seat
 from pytest_opprof.replicas.protocol import Done, Finish, Reply, Run, Turn, Waiting
-
-_FEWEST_TURNS = 6
-_TURNS = 12
-_MOST_TURNS = 60
-_LIMIT_US = 500_000  # of steps, on the slower side
-_ERROR_PER_TOLERANCE = 0.14  # past this, the processes' memory layout outweighs the turns' noise
-_EQUAL_PER_TOLERANCE = 0.25  # a change as large as the tolerance is then three errors away
 
 
 def run_pair(
-    pool: Pool, runs: Mapping[Slot, Run], tolerance: float, timeout_s: float
-) -> dict[Slot, Done]:
-    """`runs` has this side's first. A smaller `tolerance` takes more turns."""
-    slots = list(runs)
-    pool.start(slots, timeout_s)
+    pool: Pool, runs: Mapping[Seat, Run], enough: TurnRule, timeout_s: float
+) -> dict[Seat, Done]:
+    """`runs` has this side's first. Both replicas have been started."""
+    seats = list(runs)
     order = random.Random()
-    uneven = any(one.wanted and one.uneven for one in runs[slots[0]].measurements)
-    with pool.using(slots):
+    uneven = any(asked.wanted and asked.uneven for asked in runs[seats[0]].measurements or ())
+    with pool.using(seats):
         # One at a time, so that neither warms up or profiles beside the other.
-        replies = {s: pool.ask(s, runs[s], timeout_s) for s in order.sample(slots, len(slots))}
+        replies = {s: pool.ask(s, runs[s], timeout_s) for s in order.sample(seats, len(seats))}
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
         core = order.choice(sorted(cores)) if cores else None
         ratios: list[float] = []
@@ -44,31 +36,19 @@ def run_pair(
                 spent_us += max(reply.step_us * reply.batch for reply in waiting)
                 steps += min(reply.batch for reply in waiting)
             lacks_mean = uneven and not shows_the_mean(steps, spent_us / 1e6)
-            if _enough(ratios, spent_us, tolerance) and not lacks_mean:
+            if enough(ratios, spent_us / 1e6) and not lacks_mean:
                 break
-            for slot in order.sample(slots, len(slots)):
-                replies[slot] = pool.ask(slot, turn, timeout_s)
+            for seat in order.sample(seats, len(seats)):
+                replies[seat] = pool.ask(seat, turn, timeout_s)
         # On a device, the profiled steps that follow are taken in turns as well.
-        while unfinished := [slot for slot in slots if not isinstance(replies[slot], Done)]:
-            for slot in order.sample(unfinished, len(unfinished)):
+        while unfinished := [seat for seat in seats if not isinstance(replies[seat], Done)]:
+            for seat in order.sample(unfinished, len(unfinished)):
                 # Without this side, the old one's time can be set against the first process's.
-                finish = Finish(time_alone=turn is None and slot != slots[0])
-                replies[slot] = pool.ask(slot, finish, timeout_s)
-        return {slot: reply for slot, reply in replies.items() if isinstance(reply, Done)}
+                finish = Finish(time_alone=turn is None and seat != seats[0])
+                replies[seat] = pool.ask(seat, finish, timeout_s)
+        return {seat: reply for seat, reply in replies.items() if isinstance(reply, Done)}
 
 
-def _all_waiting(replies: Mapping[Slot, Reply]) -> list[Waiting]:
+def _all_waiting(replies: Mapping[Seat, Reply]) -> list[Waiting]:
     waiting = [reply for reply in replies.values() if isinstance(reply, Waiting)]
     return waiting if len(waiting) == len(replies) else []
-
-
-def _enough(ratios: list[float], spent_us: float, tolerance: float) -> bool:
-    if len(ratios) < _FEWEST_TURNS:
-        return False
-    if spent_us > _LIMIT_US or len(ratios) >= _MOST_TURNS:
-        return True
-    score = median_score(ratios)
-    plainly_equal = max(abs(score.value), score.error) < _EQUAL_PER_TOLERANCE * tolerance
-    return len(ratios) >= _TURNS and (
-        plainly_equal or score.error < _ERROR_PER_TOLERANCE * tolerance
-    )

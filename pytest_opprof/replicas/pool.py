@@ -1,199 +1,90 @@
-"""The replicas of one pytest process: started when needed and if they fit, kept to the end."""
+"""The further processes of one pytest process, which start when they are needed and if they fit.
+
+    pytest -- root: has imported torch, and has run nothing
+                |-- collector: the new code's tests -- replicas, which run them
+                '-- collector: the old code's tests -- replicas
+
+Each is a fork of the one on its left. Where a fork would mislead, a collector is started afresh, or
+becomes a replica itself.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import math
 import os
-import queue
 import random
-import re
-import signal
 import subprocess
 import sys
 import tempfile
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import msgspec
-import psutil
 from msgspec.structs import replace
 
 from pytest_opprof.model.units import format_bytes
-from pytest_opprof.model.work import Work
-from pytest_opprof.record.process_state import resident_bytes
-from pytest_opprof.replicas import protocol
-from pytest_opprof.replicas.janitor import kill_group
-from pytest_opprof.replicas.protocol import Done, Reply, Request, Start
+from pytest_opprof.replicas.child import Child, ReplicaDied, ReplicaError
+from pytest_opprof.replicas.free_memory import available_bytes
+from pytest_opprof.replicas.protocol import Done, Import, Ready, Reply, Request, Start, Suite
 
-# By version of control groups: the folder, its limit, its use, and the cache that is in its use.
-_CONTROL_GROUPS = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
+_LEAST_START_S = 60
+_TRIES = 2  # for one request, since one failed start may be an accident
+_FAILED_STARTS = 3  # in a row, after which a launch is given up
+_ROOM_FOR_A_ROOT_BYTES = 2e9  # torch with CUDA's libraries takes up to 1 GB, and so will pytest
 
 
-def process_bytes(works: Iterable[Work]) -> int:
-    """What another process needs for this test: as much as this one holds, and a step's peak."""
-    peaks = (work.median("peak_bytes") or 0 for work in works if not work.kernels)
-    return resident_bytes() + max(peaks, default=0)
+class Interpreter(NamedTuple):
+    """All that decides how torch is imported."""
+
+    python: str
+    cwd: Path
+    env: tuple[tuple[str, str], ...]
+    sys_path: tuple[str, ...]
 
 
-def available_bytes(root: Path = Path("/")) -> float:
-    """The least that is left to the machine, or to any control group that holds this process."""
-    left = [math.inf]
-    with suppress(OSError, ValueError):
-        left.append(1024 * _field(root / "proc/meminfo", "MemAvailable:"))
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controller, path = line.split(":", 2)
-            group = Path(path.lstrip("/"))
-            for name, limit, used, cache in _CONTROL_GROUPS:
-                for below in (group, *group.parents) if name == controller else ():
-                    folder = root / "sys/fs/cgroup" / name / below
-                    with suppress(OSError, ValueError):  # no limit is written as "max"
-                        free = int((folder / limit).read_text()) - int((folder / used).read_text())
-                        left.append(free + _field(folder / "memory.stat", cache))
-    return min(left)
-
-
-def _field(path: Path, name: str) -> int:
-    found = re.search(rf"(?m)^{name} +(\d+)", path.read_text())
-    return int(found[1] if found else "")
-
-
-_TEARDOWN_S = 10
-
-
-class ReplicaError(Exception):
-    """A replica gave no sample. The message says why."""
-
-
-class ReplicaDied(ReplicaError):
-    """Its process ended without an answer."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launch:
+    """How to start the replicas of one version of the code."""
+
     python: str
     cwd: Path
     env: Mapping[str, str]
     start: Start
+    interpreter: Interpreter | None = None  # of the root that it may be forked from
+    forks: bool = True
 
 
-class Replica:
-    def __init__(self, launch: Launch, folder: Path) -> None:
-        folder.mkdir()
-        self._log = folder / "log"
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [launch.python, str(Path(__file__).with_name("main.py"))],
-                cwd=launch.cwd,
-                env={**launch.env, "PWD": str(launch.cwd)},  # which make and shells go by
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                # Its own group, so that whatever it starts can be killed with it.
-                start_new_session=True,
-            )
-        self.pid = self._process.pid
-        self._replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
-        threading.Thread(target=self._read, name="opprof replica", daemon=True).start()
-        self.send(replace(launch.start, temp_dir=str(folder / "tmp")))
+class Seat(NamedTuple):
+    """Names a replica. Those of one root share a hash seed and an address layout."""
 
-    def send(self, message: Start | Request) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):  # a dead replica is reported by receive()
-            if not self._process.stdin.closed:
-                protocol.send(self._process.stdin, message)
-
-    def receive(self, timeout_s: float) -> Reply:
-        try:
-            reply = self._replies.get(timeout=min(timeout_s, threading.TIMEOUT_MAX))
-        except queue.Empty:
-            if self._is_building():
-                return self.receive(timeout_s)
-            raise ReplicaError(
-                f"a replica hung for {timeout_s:.0f} s (--opprof-replica-timeout allows more)"
-            ) from None
-        if reply is None:
-            raise ReplicaDied(f"a replica {self._cause_of_death()}")
-        return reply
-
-    def ask_to_stop(self) -> None:
-        assert self._process.stdin is not None
-        self.send(protocol.Stop())
-        with contextlib.suppress(OSError):
-            self._process.stdin.close()
-
-    def interrupt(self) -> None:
-        """As Ctrl-C does, which cannot reach a process in a group of its own."""
-        with contextlib.suppress(OSError, ValueError):  # Windows has no such signal
-            self._process.send_signal(signal.SIGINT)
-        self.ask_to_stop()
-
-    def close(self, *, wait: bool) -> None:
-        """With `wait`, its fixtures get time to tear down."""
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_TEARDOWN_S if wait else 0)
-        finally:
-            kill_group(self.pid)
-        self._process.wait()
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):
-            self._process.stdin.close()
-
-    def _is_building(self) -> bool:
-        """The old side builds its own C++ extensions, which this side may have found built."""
-        with contextlib.suppress(psutil.Error):
-            children = psutil.Process(self.pid).children(recursive=True)
-            return any(child.name().startswith("ninja") for child in children)
-        return False
-
-    def _read(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as pipe, contextlib.suppress(msgspec.DecodeError):
-            while (reply := protocol.receive(pipe, Reply)) is not None:
-                self._replies.put(reply)
-        self._replies.put(None)
-
-    def _cause_of_death(self) -> str:
-        try:
-            status = self._process.wait(_TEARDOWN_S)
-        except subprocess.TimeoutExpired:
-            return "stopped answering"
-        if status < 0:
-            return f"crashed with signal {-status}" + (", perhaps out of memory" * (status == -9))
-        lines = self._log.read_text(errors="replace").splitlines()
-        errors = [line.strip() for line in lines if "Error" in line or "error:" in line]
-        return f"exited with status {status}" + (f" ({errors[-1][:300]})" if errors else "")
+    launch: Launch
+    role: str
+    root: int = 0
 
 
-Slot = tuple[str, int]  # a side and a number
-ALONE = "alone"  # this checkout, started as pytest was, for samples that are stored or held to them
-THIS_SIDE = "this side"  # this checkout, started as an old side is, for pairs
-
-_LEAST_START_S = 60
-_FAILED_STARTS = 3  # in a row, after which a side is given up; one or two may be an accident
+class _Collector(NamedTuple):
+    child: Child
+    can_fork: bool
 
 
 class Pool:
     def __init__(self) -> None:
-        #: How to start each side's replicas.
-        self.launches: dict[str, Launch] = {}
         #: The memory that a replica needs for the current test.
         self.process_bytes = 0
+        #: Of each launch that asks for it, once it has collected.
+        self.suites: dict[Launch, Suite] = {}
+        self._roots: dict[tuple[Interpreter, int], Child | None] = {}  # None if it cannot serve
+        self._importing: list[tuple[Interpreter, int]] = []
+        self._with_compiler = False
+        self._collectors: dict[tuple[Launch, int], _Collector] = {}
+        self._replicas: dict[Seat, Child] = {}
+        self._unfit: set[Launch] = set()  # for a root
         self._no_room = ""
-        self._replicas: dict[Slot, Replica] = {}
-        self._cannot_start: dict[str, str] = {}  # by side, why its last start failed
-        self._failed_starts: Counter[str] = Counter()
+        self._cannot_start: dict[Launch, str] = {}  # why its last start failed
+        self._failed_starts: Counter[Launch] = Counter()
         self._first_seed = random.Random().randrange(1 << 30)
-        self._started = 0
         self._temp_root = tempfile.gettempdir()
         self._folder: Path | None = None
         self._janitor: subprocess.Popen[bytes] | None = None
@@ -214,81 +105,106 @@ class Pool:
             )
         return self._folder
 
-    def start(self, slots: Sequence[Slot], timeout_s: float) -> None:
+    def start_root_early(self, interpreter: Interpreter) -> None:
+        """It imports torch while pytest does."""
+        if available_bytes() > _ROOM_FOR_A_ROOT_BYTES:
+            self._start_root(interpreter, 0)
+
+    def preload_compiler(self) -> None:
+        """Once in each root, instead of in every replica that makes an optimizer."""
+        self._with_compiler = True
+        for key, root in self._roots.items():
+            if root:
+                root.send(Import(list(key[0].sys_path), compiler=True))
+                self._importing.append(key)
+
+    def wait_for_roots(self) -> None:
+        """Due before any timing, which an import beside it would disturb."""
+        for key in dict.fromkeys(self._importing):
+            if root := self._roots[key]:
+                reply = None
+                with suppress(ReplicaError):  # a fresh start will say what is wrong
+                    reply = root.receive(_LEAST_START_S)
+                if not (isinstance(reply, Ready) and reply.can_fork):
+                    self._close(root, wait=False)
+                    self._roots[key] = None
+            self._importing = [other for other in self._importing if other != key]
+
+    def start(self, seats: Sequence[Seat], timeout_s: float) -> None:
         """Starts those that are missing, and waits, so that none starts up while another times."""
-        for _ in range(2):
-            self._start_missing(slots, timeout_s)
+        failed_before = self._failed_starts.copy()
 
-    def _start_missing(self, slots: Sequence[Slot], timeout_s: float) -> None:
-        wanted = (slot for slot in slots if self._failed_starts[slot[0]] < _FAILED_STARTS)
-        missing = [slot for slot in wanted if slot not in self._replicas]
-        if not missing:
-            return
-        missing = missing[: self._make_room(len(missing), keep=slots)]
-        at_once = os.cpu_count() or 1
-        for first in range(0, len(missing), at_once):
-            batch = missing[first : first + at_once]
-            with self.using(batch):
-                for slot in batch:
-                    self._spawn(slot)
-                for slot in filter(self._replicas.__contains__, batch):
-                    try:
-                        self._replicas[slot].receive(max(timeout_s, _LEAST_START_S))
-                    except ReplicaError as error:
-                        self._note_failed_start(slot, f"{error} while starting")
-                        self._discard(slot, wait=False)
-                    else:
-                        del self._failed_starts[slot[0]]
+        def may_try(launch: Launch) -> bool:
+            return self._failed_starts[launch] < min(_FAILED_STARTS, failed_before[launch] + _TRIES)
 
-    def _note_failed_start(self, slot: Slot, why: str) -> None:
-        self._failed_starts[slot[0]] += 1
-        self._cannot_start[slot[0]] = why
+        missing = [seat for seat in seats if seat not in self._replicas]
+        missing = missing[: self._make_room(len(missing), keep=seats)] if missing else []
+        while missing := [s for s in missing if s not in self._replicas and may_try(s.launch)]:
+            keys = dict.fromkeys((seat.launch, seat.root) for seat in missing)
+            lacking = [key for key in keys if key not in self._collectors]
+            self._collect(lacking[: os.cpu_count() or 1], max(timeout_s, _LEAST_START_S))
+            for seat in missing:
+                if (seat.launch, seat.root) in self._collectors:
+                    self._seat(seat)
 
     @contextmanager
-    def using(self, slots: Sequence[Slot]) -> Iterator[None]:
+    def using(self, seats: Sequence[Seat]) -> Iterator[None]:
         """After any exception these replicas are in an unknown state, so they are replaced."""
         try:
             yield
         except BaseException as error:
             responsive = not isinstance(error, ReplicaError)
-            for slot in filter(self._replicas.__contains__, slots) if responsive else ():
-                self._replicas[slot].interrupt()  # so that its fixtures are torn down
-            for slot in slots:
-                self._discard(slot, wait=responsive)
+            replicas = [self._replicas.pop(seat) for seat in seats if seat in self._replicas]
+            for replica in replicas if responsive else ():
+                replica.interrupt()  # so that its fixtures are torn down
+            for replica in replicas:
+                self._close(replica, wait=responsive)
             raise
 
-    def ask(self, slot: Slot, request: Request, timeout_s: float) -> Reply:
+    def ask(self, seat: Seat, request: Request, timeout_s: float) -> Reply:
         """Of one that `start` was given. If it cannot answer, the reply says what became of it."""
-        if slot not in self._replicas:
-            failed = self._failed_starts[slot[0]]
-            return Done(lost=self._cannot_start[slot[0]] if failed else self._no_room)
+        if seat not in self._replicas:
+            return Done(lost=self.why_not_started(seat.launch))
         try:
-            with self.using([slot]):
-                self._replicas[slot].send(request)
-                return self._replicas[slot].receive(timeout_s)
+            with self.using([seat]):
+                return self._replicas[seat].ask(request, timeout_s)
         except ReplicaError as error:
             return Done(lost=str(error), crashed=isinstance(error, ReplicaDied))
 
-    def stop(self, unwanted: Callable[[Slot], bool]) -> None:
-        slots = list(filter(unwanted, self._replicas))
-        for slot in slots:
-            self._replicas[slot].ask_to_stop()
-        for slot in slots:
-            self._discard(slot, wait=True)
+    def can_fork_again(self, seat: Seat) -> bool:
+        return (seat.launch, seat.root) in self._collectors
+
+    def why_not_started(self, launch: Launch) -> str:
+        return self._cannot_start[launch] if self._failed_starts[launch] else self._no_room
+
+    def stop(self, unwanted: Callable[[Seat], bool]) -> None:
+        """Their collectors stay, so that they can be forked again."""
+        seats = list(filter(unwanted, self._replicas))
+        self._stop([self._replicas.pop(seat) for seat in seats])
+
+    def retire(self, unwanted: Callable[[Launch], bool]) -> None:
+        """Stops their collectors too."""
+        self.stop(lambda seat: unwanted(seat.launch))
+        keys = [key for key in self._collectors if unwanted(key[0])]
+        self._stop([self._collectors.pop(key).child for key in keys])
 
     def close(self) -> None:
         try:
-            self.stop(lambda slot: True)
+            self.retire(lambda launch: True)
+            for root in filter(None, self._roots.values()):
+                self._close(root, wait=False)
         finally:
+            self._roots, self._importing = {}, []
             if self._janitor is not None:
                 self._tell_janitor("")
                 self._janitor.communicate()
                 self._janitor = self._folder = None
 
-    def _make_room(self, wanted: int, keep: Sequence[Slot]) -> int:
+    def _make_room(self, wanted: int, keep: Sequence[Seat]) -> int:
         """How many of that many further replicas fit."""
         if wanted * self.process_bytes > available_bytes():
-            self.stop(lambda slot: slot not in keep)
+            self.stop(lambda seat: seat not in keep)
+            self.retire(lambda launch: all(launch is not seat.launch for seat in keep))
         left_bytes = available_bytes()
         if wanted * self.process_bytes <= left_bytes:
             return wanted
@@ -299,25 +215,104 @@ class Pool:
         )
         return int(fitting)
 
-    def _spawn(self, slot: Slot) -> None:
-        self._started += 1
-        launch = self.launches[slot[0]]
-        if not launch.env.get("PYTHONHASHSEED", "").isdecimal():
-            # By its number, so that sets have one order within a pair, and another in the next.
-            env = {**launch.env, "PYTHONHASHSEED": str(self._first_seed + slot[1])}
-            launch = dataclasses.replace(launch, env=env)
-        try:
-            replica = Replica(launch, self.folder / f"replica-{self._started}")
-        except OSError as error:
-            self._note_failed_start(slot, f"a replica could not be started: {error}")
-        else:
-            self._replicas[slot] = replica
-            self._tell_janitor(f"+{replica.pid}")
+    def _start_root(self, interpreter: Interpreter, number: int) -> None:
+        key = interpreter, number
+        if key in self._roots or sys.platform != "linux":
+            return
+        self._roots[key] = None
+        with suppress(OSError):
+            env = self._environment(dict(interpreter.env), interpreter.cwd, number)
+            root = Child.start(interpreter.python, interpreter.cwd, env, self._new_folder())
+            self._roots[key] = self._watch(root)
+            root.send(Import(list(interpreter.sys_path), self._with_compiler))
+            self._importing.append(key)
 
-    def _discard(self, slot: Slot, *, wait: bool) -> None:
-        if (replica := self._replicas.pop(slot, None)) is not None:
-            replica.close(wait=wait)
-            self._tell_janitor(f"-{replica.pid}")
+    def _collect(self, keys: Sequence[tuple[Launch, int]], timeout_s: float) -> None:
+        """Side by side."""
+        for launch, number in keys:
+            if launch.interpreter and launch not in self._unfit:
+                self._start_root(launch.interpreter, number)
+        self.wait_for_roots()
+        starting: dict[tuple[Launch, int], Child] = {}
+        try:
+            for key in keys:
+                with self._noting_failure(key[0]):
+                    starting[key] = self._start_collector(*key)
+            for key, child in list(starting.items()):
+                with self._noting_failure(key[0]):
+                    if isinstance(reply := child.receive(timeout_s), Ready):
+                        can_fork = reply.can_fork and key[0].forks
+                        self._collectors[key] = _Collector(starting.pop(key), can_fork)
+                        self.suites |= {key[0]: reply.suite} if reply.suite else {}
+                    else:
+                        self._unfit.add(key[0])
+        finally:
+            for child in starting.values():
+                self._close(child, wait=False)
+
+    def _start_collector(self, launch: Launch, number: int) -> Child:
+        folder, env = self._new_folder(), self._environment(launch.env, launch.cwd, number)
+        child = None
+        if launch.interpreter and launch not in self._unfit:
+            try:
+                root = self._roots.get((launch.interpreter, number))
+                child = root.fork(folder, folder / "log") if root else None
+            except ReplicaError:
+                self._unfit.add(launch)
+        child = self._watch(child or Child.start(launch.python, launch.cwd, env, folder))
+        places = {"cwd": str(launch.cwd), "temp_dir": str(folder / "tmp")}
+        child.send(replace(launch.start, env=env, seed=self._first_seed + number, **places))
+        return child
+
+    def _seat(self, seat: Seat) -> None:
+        collector = self._collectors.pop(key := (seat.launch, seat.root))
+        with self._noting_failure(seat.launch):
+            child = collector.child
+            if collector.can_fork:
+                try:
+                    child = self._watch(child.fork(self._new_folder(), child.log))
+                except BaseException:
+                    self._close(collector.child, wait=False)
+                    raise
+                self._collectors[key] = collector
+            self._replicas[seat] = child
+            del self._failed_starts[seat.launch]
+
+    @contextmanager
+    def _noting_failure(self, launch: Launch) -> Iterator[None]:
+        try:
+            yield
+        except (ReplicaError, OSError) as error:
+            self._failed_starts[launch] += 1
+            self._cannot_start[launch] = (
+                f"a replica could not be started: {error}"
+                if isinstance(error, OSError)
+                else f"{error} while starting"
+            )
+
+    def _environment(self, given: Mapping[str, str], cwd: Path, root: int) -> dict[str, str]:
+        env = {**given, "PWD": str(cwd)}  # which make and shells go by
+        if not env.get("PYTHONHASHSEED", "").isdecimal():
+            # So that sets have one order within a pair, and another under the next root.
+            env["PYTHONHASHSEED"] = str(self._first_seed + root)
+        return env
+
+    def _new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="process-", dir=self.folder))
+
+    def _watch(self, child: Child) -> Child:
+        self._tell_janitor(f"+{child.pid}")
+        return child
+
+    def _stop(self, children: Sequence[Child]) -> None:
+        for child in children:
+            child.ask_to_stop()
+        for child in children:
+            self._close(child, wait=True)
+
+    def _close(self, child: Child, *, wait: bool) -> None:
+        child.close(wait=wait)
+        self._tell_janitor(f"-{child.pid}")
 
     def _tell_janitor(self, line: str) -> None:
         if self._janitor is not None and self._janitor.stdin is not None:

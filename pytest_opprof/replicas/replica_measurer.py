@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,23 +11,31 @@ from msgspec.structs import replace
 
 from pytest_opprof.marker import Options
 from pytest_opprof.oldcode.installed import Packages
+from pytest_opprof.record.devices import release_memory
 from pytest_opprof.record.explain.user_code import UserCode
-from pytest_opprof.record.pacing import Pacer
-from pytest_opprof.record.process_state import move_to_core
-from pytest_opprof.record.recorder import Recorder
+from pytest_opprof.record.pacing import Pacer, Turns
+from pytest_opprof.record.plan import Pass
+from pytest_opprof.record.process_state import (
+    GarbageCollector,
+    move_to_core,
+    seed_random_numbers,
+    shift_heap,
+)
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.torch_private.profiler import ProfilerGuard
-from pytest_opprof.replicas.protocol import Finish, MeasurementRequest, Run, Start, Turn, Waiting
+from pytest_opprof.replicas.protocol import Finish, MeasurementRequest, Run, Turn, Waiting
 from pytest_opprof.run.measurer import Measurer
 
 
 class UnderParent:
     """The parent holds the device lock and reports progress."""
 
-    def __init__(self, guard: ProfilerGuard, root: Path) -> None:
-        self.guard = guard
+    def __init__(self, root: Path) -> None:
+        self.guard = ProfilerGuard()
         self.code = UserCode(root)
         self.packages = Packages(())
+        self._garbage = GarbageCollector()
+        self._padding: list[object] = []
 
     def lock(self, name: str) -> None:
         pass
@@ -36,59 +43,51 @@ class UnderParent:
     def say(self, phase: str) -> None:
         pass
 
+    def prepare_for(self, request: Run) -> None:
+        if request.shift_heap:
+            self._padding = shift_heap()
+        if request.seed is not None:
+            seed_random_numbers(request.seed)
+
+    def tidy_up(self) -> None:
+        self._garbage.collect_if_grown()
+        release_memory()
+
+    def close(self) -> None:
+        self.guard.close()
+
+
+#: Tells the parent that this side is ready, and returns its answer.
+Wait = Callable[[Waiting], object]
+
 
 class ReplicaMeasurer(Measurer):
-    def __init__(
-        self, start: Start, request: Run, host: UnderParent, wait: Callable[[Waiting], object]
-    ) -> None:
-        """`wait` tells the parent that this side is ready, and returns its answer."""
-        super().__init__(
-            request.test, host, start.defaults, work_only=start.work_only or request.untimed
-        )
+    def __init__(self, request: Run, host: UnderParent, wait: Wait) -> None:
+        work_only = Pass.TIME not in request.passes
+        super().__init__(request.test, host, request.defaults, work_only=work_only)
         self._request = request
         self._packages = host.packages
-        self._asked = {asked.name: asked for asked in request.measurements}
+        self._asked = {asked.name: asked for asked in request.measurements or ()}
         self._wait = wait
 
     def measure(
-        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
+        self, name: str | None, options: Options, steppers: Sequence[Stepper]
     ) -> Steps[None]:
-        asked = self._asked.get(name)
-        if asked is None or not asked.wanted:
-            for side in filter(None, (stepper, reference)):
-                yield from side.once()
+        if self._request.measurements is None:
+            yield from super().measure(name, options, steppers)
+        elif (asked := self._asked.get(name)) and asked.wanted:
+            yield from self._measure_again(asked, options, steppers)
+        else:
+            for stepper in steppers:
+                yield from stepper.once()
             return
-        named = options.plan.device
-        plan = dataclasses.replace(
-            options.plan,
-            device=named if named and named.startswith(asked.device or "cpu") else asked.device,
-            threads=asked.threads,
-            cold_cache=asked.cold_cache,
-            profiler=options.plan.without_handlers().profiler,  # they have run in the parent
-            ranges=None,
-            explain=options.plan.explain and self._request.thorough,
-            count_first_call=False,
-            # Only a profile needs the step's size. On the CPU, timing takes none.
-            may_watch_operators=options.plan.may_watch_operators
-            and (self._request.profile or asked.device != "cpu"),
-        )
-        recorder = Recorder(
-            plan,
-            stepper,
-            self._host,
-            profile=self._request.profile,
-            thorough=self._request.thorough,
-            pace=None if self._work_only else functools.partial(self._pace, asked),
-            reference=reference,
-            wait_for_turn=self._wait_for_turn,
-        )
-        yield from self._record(asked.name, recorder)
-        record = (measured := self.measured[asked.name]).record
-        versions = self._packages.behind(measured.files)
-        record.environment = replace(record.environment, packages=versions)
+        record = (measured := self.measured[name]).record
+        if measured.files:
+            versions = self._packages.behind(measured.files)
+            record.environment = replace(record.environment, packages=versions)
 
     def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
-        if name in self._asked and self._asked[name].wanted:
+        if self._request.measurements is None or (name in self._asked and self._asked[name].wanted):
             super().load(name, options, path, lanes)
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
@@ -96,15 +95,37 @@ class ReplicaMeasurer(Measurer):
         parents = self._asked[name].figures if name in self._asked else {}
         return {**parents, **own}, "only one side has this measurement"
 
-    def _wait_for_turn(self) -> None:
-        """Before each step that gives device time, since a device's clock drifts too."""
-        if self._request.in_turns:
+    def _measure_again(
+        self, asked: MeasurementRequest, options: Options, steppers: Sequence[Stepper]
+    ) -> Steps[None]:
+        passes = self._request.passes
+        # Only a profile needs the step's size. On the CPU, timing takes none.
+        profiles = Pass.COUNTS in passes or asked.device != "cpu"
+        plan = dataclasses.replace(
+            options.plan.again_on(asked.device),
+            threads=asked.threads,
+            cold_cache=asked.cold_cache,
+            may_watch_operators=options.plan.may_watch_operators and profiles,
+        )
+        turns = _Turns(asked, self._wait if self._request.in_turns else None)
+        options = dataclasses.replace(options, plan=plan)
+        yield from self._record(asked.name, options, passes, steppers, turns)
+
+
+class _Turns(Turns):
+    def __init__(self, asked: MeasurementRequest, wait: Wait | None) -> None:
+        self._asked = asked
+        self._wait = wait
+
+    def wait(self) -> None:
+        if self._wait:
             self._wait(Waiting(1))
 
-    def _pace(self, asked: MeasurementRequest, pacer: Pacer) -> Steps[None]:
+    def pace(self, pacer: Pacer) -> Steps[None]:
+        asked = self._asked
         pacer.may_be_uneven = asked.uneven
         yield from pacer.warm_up(asked.warm_steps)
-        if not self._request.in_turns:
+        if self._wait is None:
             yield from pacer.run()
             return
         timer = pacer.timers[0]

@@ -1,35 +1,53 @@
-"""The pytest session inside a replica: it collects once, then runs tests as the parent asks."""
+"""The inside of a further process: it imports torch, collects once, and runs tests on request."""
 
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import sys
+import traceback
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 import pytest
 from _pytest.runner import runtestprotocol
 
 from pytest_opprof.fixture import MEASURERS
+from pytest_opprof.marker import is_perf_test
 from pytest_opprof.oldcode.checkout import PlaceholderWatch, Supplied
 from pytest_opprof.oldcode.imports import Redirect, redirect_children
-from pytest_opprof.replicas import protocol
-from pytest_opprof.replicas.protocol import Done, Ready, Request, Run, Start, Waiting
+from pytest_opprof.options import read_settings
+from pytest_opprof.record.clock import Clock
+from pytest_opprof.replicas.forking import Channel, ImportWatch, can_fork, end_fork, open_files
+from pytest_opprof.replicas.protocol import (
+    Done,
+    Import,
+    Ready,
+    Request,
+    Run,
+    Start,
+    Suite,
+    Unfit,
+    Waiting,
+)
 from pytest_opprof.run.body import measured_body
 from pytest_opprof.run.outcome import stable_id
 from pytest_opprof.run.startup import leave_results_alone
 
 if TYPE_CHECKING:
+    from pytest_opprof.replicas.replica_measurer import UnderParent
     from pytest_opprof.run.measurer import Measurer
 
 # A threshold, so that `gc.isenabled()` stays the project's own business.
 _NEVER = 1 << 30
 
 
-class HeldCollections:
+class _HeldCollections:
+    """Collecting garbage is a fifth of the time that importing takes."""
+
     def __init__(self) -> None:
         self._usual = gc.get_threshold()[0]
         gc.set_threshold(_NEVER)
@@ -39,8 +57,8 @@ class HeldCollections:
             gc.set_threshold(self._usual)
 
 
-# The parent's arguments are reused, less whatever would write a file, ask a question, start
-# workers or drop a test.
+# The parent's arguments are reused, less whatever would write a file, ask a question or start
+# workers.
 _NEUTRAL_OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("benchmark_json", "benchmark_save", "benchmark_autosave")),
     **dict.fromkeys(("benchmark_compare", "benchmark_compare_fail", "benchmark_histogram")),
@@ -48,17 +66,14 @@ _NEUTRAL_OPTIONS: dict[str, Any] = {
     "cacheclear": False,
     "cov_source": [],
     "debug": None,
-    "deselect": None,
     "dist": "no",
     "distload": False,
     "failedfirst": False,
     "htmlpath": None,
     "json_report": False,
-    "keyword": "",
     "lf": False,
     "log_file": os.devnull,
     "looponfail": False,
-    "markexpr": "",
     "maxfail": 0,
     "numprocesses": 0,
     "pastebin": None,
@@ -75,36 +90,85 @@ _NEUTRAL_OPTIONS: dict[str, Any] = {
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> int:
-    start = protocol.receive(requests, Start)
-    if start is None:
-        return 0
-    own_libraries = sys.path if start.roots and not start.roots.same_python else []
-    sys.path[:] = [*start.sys_path, *own_libraries]
-    # Our package is imported already, which pytest would warn about.
-    args = ["-W", "ignore::pytest.PytestAssertRewriteWarning", *start.args]
-    if start.in_pairs:
-        redirect_children(start.roots)
-    session = _Session(start, requests, replies)
-    return pytest.main(args, plugins=[session, session.placeholders])
+    channel, collections, files = Channel(requests, replies), _HeldCollections(), open_files()
+    while isinstance(request := channel.receive(), Import):
+        sys.path[:] = request.sys_path
+        _import_torch(compiler=request.compiler)
+        channel.send(Ready(can_fork(files)))
+    if not isinstance(request, Start):
+        end_fork(0)  # a root has nothing to clean up
+    session = _Session(request, channel, collections)
+    if channel.folder is None:
+        return session.run()
+    status = 1
+    try:
+        session.take_over_from_root(channel.folder)
+        status = session.run()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        end_fork(status)
+
+
+def _import_torch(*, compiler: bool) -> None:
+    importlib.import_module("pytest_opprof.replicas.replica_measurer")
+    if compiler:
+        from pytest_opprof.record.torch_private.dynamo import preload
+
+        preload()
 
 
 class _Session:
-    def __init__(self, start: Start, requests: IO[bytes], replies: IO[bytes]) -> None:
-        self._collections = HeldCollections()
+    def __init__(self, start: Start, channel: Channel, collections: _HeldCollections) -> None:
+        self._collections = collections
         self._start = start
-        self._requests = requests
-        self._replies = replies
+        self._channel = channel
         self._redirect = Redirect(start.roots) if start.roots else None
-        if self._redirect:
-            sys.meta_path.insert(0, self._redirect)
+        self._imports: ImportWatch | None = None
+        self._files: set[str] = set()
         other, supplied = (
             (start.roots.other, start.roots.supplied) if start.roots else ("", Supplied())
         )
-        self.placeholders = PlaceholderWatch(Path(other), supplied)
+        self._placeholders = PlaceholderWatch(Path(other), supplied)
         self._collected: list[pytest.Item] = []
         self._measurer: Measurer | None = None
         self._reports: list[pytest.TestReport] = []
         self._not_collected: dict[str, str] = {}  # why, by file or folder
+        self._errors: list[str] = []
+
+    def take_over_from_root(self, folder: Path) -> None:
+        """Makes this fork what a process would be that was started for these tests."""
+        from pytest_opprof.record.process_state import adopt_variables, seed_random_numbers
+
+        start = self._start
+        with (folder / "log").open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        if self._redirect and self._redirect.comes_too_late():
+            self._give_up_on_root()
+        self._imports = ImportWatch(self._give_up_on_root)
+        os.chdir(start.cwd)
+        adopt_variables(start.env)
+        seed_random_numbers(start.seed)
+        sys.path_importer_cache.clear()
+
+    def _give_up_on_root(self) -> NoReturn:
+        self._channel.send(Unfit())
+        end_fork(0)
+
+    def run(self) -> int:
+        start = self._start
+        own_libraries = sys.path if start.roots and not start.roots.same_python else []
+        sys.path[:] = [*start.sys_path, *own_libraries]
+        if self._redirect:
+            sys.meta_path.insert(0, self._redirect)
+        redirect_children(start.roots)
+        self._files = open_files()
+        if self._imports:
+            self._imports.begin()
+        # Our package is imported already, which pytest would warn about.
+        args = ["-W", "ignore::pytest.PytestAssertRewriteWarning", *start.args]
+        return pytest.main(args, plugins=[self, self._placeholders])
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
@@ -118,7 +182,8 @@ class _Session:
         for name, value in options.items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
-        config.args[:] = [file for file in self._start.files if os.path.exists(file)]
+        if self._start.files is not None:
+            config.args[:] = filter(os.path.exists, self._start.files)
         config.stash[MEASURERS] = self._measurer_for
         return (yield)
 
@@ -130,45 +195,82 @@ class _Session:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
             self._not_collected[report.nodeid] = _gist(report)
+        if report.failed:
+            self._errors.append(_gist(report))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._collected.append(item)  # a plugin that splits the tests among jobs may drop it later
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        if self._imports:
+            self._imports.end()
         # Only now, as in the parent: the project's own set-up may decide which torch is imported.
-        from pytest_opprof.record.devices import release_memory
-        from pytest_opprof.record.process_state import GarbageCollector, seed_random_numbers
-        from pytest_opprof.record.torch_private.dynamo import backward_compiled_afresh, preload
-        from pytest_opprof.record.torch_private.profiler import ProfilerGuard
-        from pytest_opprof.replicas.replica_measurer import ReplicaMeasurer, UnderParent
+        from pytest_opprof.record.devices import is_any_in_use
+        from pytest_opprof.record.torch_private.dynamo import backward_compiled_afresh
+        from pytest_opprof.replicas.replica_measurer import UnderParent
 
-        if self._start.preload:
-            preload()
+        channel, own_folder = self._channel, self._channel.folder
+        if self._redirect:
+            self._redirect.leak()  # so that no fork has to look at these modules again
         self._collections.resume()
-        garbage = GarbageCollector()
-        items = {stable_id(item): item for item in (*self._collected, *session.items)}
-        with closing(ProfilerGuard()) as guard, backward_compiled_afresh():
-            host = UnderParent(guard, session.config.rootpath)
-            protocol.send(self._replies, Ready())
-            while isinstance(request := protocol.receive(self._requests, Request), Run):
-                self._measurer = ReplicaMeasurer(self._start, request, host, self._wait)
-                if request.seed is not None:
-                    seed_random_numbers(request.seed)
-                done = self._run(request.test, items.get(request.test))
-                done.missed = self.placeholders.missed
-                self._measurer = None
-                garbage.collect_if_grown()
-                release_memory()
-                if self._redirect:
-                    done.leak, done.stale_build = (
-                        self._redirect.leak(),
-                        self._redirect.stale_build(),
-                    )
-                protocol.send(self._replies, done)
+        with backward_compiled_afresh():
+            suite = self._describe(session) if self._start.describe else None
+            host = UnderParent(session.config.rootpath)
+            channel.send(Ready(not is_any_in_use() and can_fork(self._files), suite))
+            request = channel.receive()
+            if channel.folder and channel.folder != own_folder:
+                self._serve_as_fork(session, host, request, channel.folder)
+            self._serve(session, host, request)
         # The parent waits for the exit, most of which would go on collecting torch's objects.
         gc.freeze()
         return True
+
+    def _describe(self, session: pytest.Session) -> Suite:
+        settings = read_settings(session.config)
+        return Suite(
+            str(session.config.rootpath.resolve()),
+            [stable_id(item) for item in session.items if is_perf_test(item)],
+            self._errors,
+            settings.defaults,
+            settings.runs,
+            settings.work_only,
+            settings.replica_timeout_s,
+        )
+
+    def _serve_as_fork(
+        self, session: pytest.Session, host: UnderParent, request: Request | None, folder: Path
+    ) -> NoReturn:
+        """Its fixtures are its own. The session's hooks are left to the process that collected."""
+        temp_paths: Any = getattr(session.config, "_tmp_path_factory", None)
+        if temp_paths is not None:
+            temp_paths._given_basetemp, temp_paths._basetemp = folder / "tmp", None
+        try:
+            self._serve(session, host, request)
+        finally:
+            try:
+                session._setupstate.teardown_exact(None)
+            finally:
+                end_fork(0)
+
+    def _serve(self, session: pytest.Session, host: UnderParent, request: Request | None) -> None:
+        from pytest_opprof.replicas.replica_measurer import ReplicaMeasurer
+
+        items = {stable_id(item): item for item in (*self._collected, *session.items)}
+        with closing(host):
+            while isinstance(request, Run):
+                began_ns = Clock.wall_ns()
+                host.prepare_for(request)
+                self._measurer = ReplicaMeasurer(request, host, self._wait)
+                done = self._run(request.test, items.get(request.test))
+                self._measurer = None
+                host.tidy_up()
+                done.missed, done.pid = self._placeholders.missed, os.getpid()
+                if redirect := self._redirect:
+                    done.leak, done.stale_build = redirect.leak(), redirect.stale_build()
+                done.took_s = (Clock.wall_ns() - began_ns) / 1e9
+                self._channel.send(done)
+                request = self._channel.receive()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
@@ -188,8 +290,8 @@ class _Session:
         return self._measurer
 
     def _wait(self, waiting: Waiting) -> object:
-        protocol.send(self._replies, waiting)
-        return protocol.receive(self._requests, Request)
+        self._channel.send(waiting)
+        return self._channel.receive()
 
     def _run(self, test: str, item: pytest.Item | None) -> Done:
         if item is None:

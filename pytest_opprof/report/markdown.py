@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pytest_opprof.judge.result import Result
 from pytest_opprof.judge.work_gate import show_count
@@ -15,6 +15,12 @@ from pytest_opprof.report.privacy import HomeHider
 
 _MOST_CHARS = 60_000  # GitHub refuses a comment of more than 65,536
 _HEADER = "| Verdict | Test | Metric | Now | Baseline | Change |\n|---|---|---|--:|--:|--:|\n"
+
+
+def to_markdown_file(
+    results: Sequence[Result], incomplete: str | None, origin: Mapping[str, str]
+) -> bytes:
+    return to_markdown(results, incomplete).encode()
 
 
 def to_markdown(results: Sequence[Result], incomplete: str | None = None) -> str:

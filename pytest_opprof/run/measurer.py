@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from pytest_opprof.failing import fail
+from pytest_opprof.judge.evidence import Rules
 from pytest_opprof.marker import InvalidArgument, Options, check_name
 from pytest_opprof.record.devices.base import profiler_options
-from pytest_opprof.record.pacing import Pacer
+from pytest_opprof.record.pacing import Turns
+from pytest_opprof.record.passes import Host
+from pytest_opprof.record.plan import ALL_WORK, TIME, Pass
 from pytest_opprof.record.ranks import ONE_PROCESS
-from pytest_opprof.record.recorder import Host, Recorder, empty_recording
+from pytest_opprof.record.recorder import Recorder, empty_recording
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.torch_private.dynamo import is_being_compiled
-from pytest_opprof.run.measured import Measured, describe_own_error, from_recording, from_trace_file
+from pytest_opprof.run.measured import Measured
+from pytest_opprof.run.reading import describe_own_error, from_recording, from_trace_file
 
 __tracebackhide__ = True
 
@@ -31,7 +35,6 @@ class Measurer:
     ) -> None:
         self.defaults = defaults
         self.measured: dict[str | None, Measured] = {}
-        self.options: dict[str | None, Options] = {}
         self.opted_out = False  # some measurement was given enabled=False
         self._test = test
         self._host = host
@@ -43,25 +46,31 @@ class Measurer:
         self._loops: weakref.WeakSet[Steps[None]] = weakref.WeakSet()
 
     def measure(
-        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
+        self, name: str | None, options: Options, steppers: Sequence[Stepper]
     ) -> Steps[None]:
+        """A second stepper is the function that a speedup is over."""
         name = self._begin(name, options)
-        pace = None if self._work_only else Pacer.run
-        recorder = Recorder(
-            options.plan, stepper, self._host, pace=pace, reference=reference, ranks=self._ranks
-        )
-        profiled = options.plan.active * options.plan.repeat
+        passes = ALL_WORK if self._work_only else ALL_WORK | TIME
+        profiled, items = options.plan.active * options.plan.repeat, steppers[0].size or 0
         limits_work = any(not budget.endswith("_us") for budget in options.budgets)
-        if limits_work and (stepper.size or 0) > profiled:
-            recorder.recording.notes.append(
-                f"work was counted on {profiled} of {stepper.size} items; raise active= to hold "
-                "them all to the budget"
-            )
-        yield from self._record(name, recorder)
+        try:
+            yield from self._record(name, options, passes, steppers)
+        finally:
+            if limits_work and items > profiled:
+                self.measured[name].notes.append(
+                    f"work was counted on {profiled} of {items} items; raise active= to hold "
+                    "them all to the budget"
+                )
 
     def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
         name = self._begin(name, options)
-        self.measured[name] = from_trace_file(name, path, lanes, work_only=self._work_only)
+        measured = from_trace_file(name, path, lanes, work_only=self._work_only)
+        self.measured[name] = replace(measured, rules=_rules(options))
+
+    def note_nothing_measured(self, options: Options) -> None:
+        recording = empty_recording("the test asked for the opprof fixture and measured nothing")
+        measured = from_recording(None, options.plan, recording, work_only=self._work_only)
+        self.measured[None] = replace(measured, rules=_rules(options))
 
     def figures(self, name: str | None) -> tuple[Mapping[str, Any], str]:
         """What the test may read, and why anything else is missing."""
@@ -96,21 +105,26 @@ class Measurer:
         """Compiled code would guard on the recorder's state, and compile again for each phase."""
         return None if is_being_compiled() else self._recorder
 
-    def _record(self, name: str | None, recorder: Recorder) -> Steps[None]:
+    def _record(
+        self,
+        name: str | None,
+        options: Options,
+        passes: Iterable[Pass],
+        steppers: Sequence[Stepper],
+        turns: Turns | None = None,
+    ) -> Steps[None]:
+        recorder = Recorder(options.plan, passes, steppers, self._host, turns, self._ranks)
         self._recorder = recorder
         try:
             yield from recorder.run()
         finally:
             self._recorder = None
-            measured = functools.partial(
-                from_recording, name, recorder.plan, work_only=self._work_only
-            )
+            read = functools.partial(from_recording, name, recorder.plan, work_only=self._work_only)
             try:
-                self.measured[name] = measured(recorder.recording)
+                self.measured[name] = replace(read(recorder.recording), rules=_rules(options))
             except Exception as fault:
-                self.measured[name] = replace(
-                    measured(empty_recording()), input_error=describe_own_error(fault)
-                )
+                error = describe_own_error(fault)
+                self.measured[name] = replace(read(empty_recording()), input_error=error)
                 raise
 
     def _begin(self, name: str | None, options: Options) -> str | None:
@@ -124,6 +138,13 @@ class Measurer:
                 check_name(option, profiler_options(), "profiler option")
         except InvalidArgument as error:
             fail(f"{self._test}: {error}")
-        name = None if name is None else str.__str__(name)
-        self.options[name] = options
-        return name
+        return None if name is None else str.__str__(name)
+
+
+def _rules(options: Options) -> Rules:
+    return Rules(
+        budgets=options.budgets,
+        tolerances=options.tolerances,
+        runs=options.runs,
+        compile_time=options.plan.compile_time,
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import pkgutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,12 +16,10 @@ import pytest
 from pytest_opprof.baselines.folder import safe_name
 from pytest_opprof.judge.result import Result
 from pytest_opprof.oldcode.git import describe_origin, origin_facts
-from pytest_opprof.options import Settings
+from pytest_opprof.options import SUMMARIES, Settings
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.report.export import export_trace
 from pytest_opprof.report.files import is_stream, write_whole
-from pytest_opprof.report.json import to_json
-from pytest_opprof.report.markdown import to_markdown
 from pytest_opprof.traces.events import Trace
 from pytest_opprof.traces.packing import unpack
 
@@ -62,7 +61,7 @@ def check_destinations(settings: Settings) -> None:
     """Refuses now what would otherwise fail after all the measuring."""
     folders = {"baselines": settings.baselines if settings.update else None}
     folders["export"] = settings.export
-    files = {"report": settings.report, "json": settings.json, "markdown": settings.markdown}
+    files = {"report": settings.report, **settings.summaries}
     for flag, path in {**folders, **files}.items():
         if path is not None and (why := _unwritable(path, is_folder=flag in folders)):
             raise pytest.UsageError(
@@ -108,12 +107,11 @@ class Outputs:
     def _write_summaries(
         self, results: list[Result], incomplete: str | None, *, last: bool
     ) -> None:
-        if (path := self._settings.json) and (last or not is_stream(path)):
-            with self._writing(path):
-                write_whole(path, [to_json(results, incomplete, self._origin)])
-        if (path := self._settings.markdown) and (last or not is_stream(path)):
-            with self._writing(path):
-                write_whole(path, [to_markdown(results, incomplete).encode()])
+        for name, path in self._settings.summaries.items():
+            if last or not is_stream(path):
+                to_bytes = pkgutil.resolve_name(SUMMARIES[name].writer)
+                with self._writing(path):
+                    write_whole(path, [to_bytes(results, incomplete, self._origin)])
 
     def _write_report(
         self, results: list[Result], incomplete: str | None, facts: Mapping[str, str]

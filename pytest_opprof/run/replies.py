@@ -9,15 +9,16 @@ from pytest_opprof.judge.evidence import Evidence, Failure, Sample
 from pytest_opprof.judge.work_gate import find_mismatch, hardware_could_explain
 from pytest_opprof.model.timing import Pair
 from pytest_opprof.oldcode.checkout import SHARING_ADVICE, describe_miss
+from pytest_opprof.record.plan import Pass
 from pytest_opprof.replicas.protocol import Done, Run
 from pytest_opprof.run.measured import Measured
-from pytest_opprof.run.pending import PendingVerdict, left_its_device
+from pytest_opprof.run.pending import PendingVerdict
 
 _DEVICE_TAKEN = "busy or unavailable"  # in the text of cudaErrorDevicesUnavailable
 
 
-def from_this_side(one: PendingVerdict, done: Done) -> Sample:
-    measured, reason = find_measured(one, done)
+def from_this_side(pending: PendingVerdict, done: Done) -> Sample:
+    measured, reason = find_measured(pending, done)
     if measured is None and _DEVICE_TAKEN in f"{done.lost} {reason}":
         reason = "the device is in exclusive mode, which allows no second process"
         return Sample(failure=Failure("this side", reason, no_second_process=True))
@@ -25,16 +26,16 @@ def from_this_side(one: PendingVerdict, done: Done) -> Sample:
         reason = done.lost or f"in a replica {reason}"
         return Sample(failure=Failure("this side", f"{reason}. perf(runs=1) does without replicas"))
     (timing,) = measured.record.samples
-    if measured.from_file and measured.record.samples == one.measured.record.samples:
+    if measured.from_file and measured.record.samples == pending.measured.record.samples:
         return Sample(alone=timing, same_file=True)
     speedup = Pair(timing, measured.reference) if measured.reference else None
     return Sample(alone=timing, speedup=speedup)
 
 
 def from_old_side(
-    one: PendingVerdict, done: Done, run: Run, *, work_varies: bool = False
+    pending: PendingVerdict, done: Done, run: Run, *, work_varies: bool = False
 ) -> Sample:
-    evidence = one.evidence
+    evidence = pending.evidence
     is_ref, first = evidence.old_side == "ref", not evidence.pairs
     side = "the other side" if is_ref else "the old side"
     if done.leak:
@@ -54,7 +55,7 @@ def from_old_side(
         return Sample(failure=Failure("old side", f"{side} {describe_miss(done.missed)}"))
     if is_ref and first and (done.absent or not (done.measured or done.failure or done.lost)):
         return Sample(missing=f"{side} has no such {'test' if done.absent else 'measurement'}")
-    measured, reason = find_measured(one, done)
+    measured, reason = find_measured(pending, done)
     if measured is None:
         reason = f"on {side} {done.lost or reason}"
         if "No such file" in reason or "FileNotFoundError" in reason:
@@ -62,30 +63,33 @@ def from_old_side(
                 f". That side has only the project's folder, less its large files. {SHARING_ADVICE}"
             )
         return Sample(failure=Failure("old side", reason))
-    if one.fell_to_cpu and (device := measured.record.conditions.device) != "cpu":
+    if pending.measured.fell_to_cpu and (device := measured.record.conditions.device) != "cpu":
         return Sample(failure=Failure("input", left_its_device(device), fails=True))
-    mismatch = _other_work(evidence, measured) if first else None
+    mismatch = _other_work(evidence, measured) if pending.old_measured is None else None
     stored = evidence.baseline.work if evidence.baseline else measured.record.work
     is_hardware = evidence.only_hardware_differs and hardware_could_explain(
         stored, measured.record.work
     )
     if mismatch and not (is_hardware or work_varies):
         return Sample(failure=Failure("old side", mismatch))
-    if run.profile:
-        one.old_measured = measured
+    if Pass.COUNTS in run.passes:
+        pending.old_measured = measured
     record = measured.record
-    counted = replace(record, samples=[]) if run.thorough else None
+    counted = replace(record, samples=[]) if Pass.LINES in run.passes else None
     return Sample(
         alone=next(iter(record.samples), None), old_record=counted, old_work_differs=bool(mismatch)
     )
 
 
-def from_both_sides(one: PendingVerdict, this: Done, old: Done, run: Run) -> Sample:
-    again = find_measured(one, this)[0]
-    varies = bool(again and find_mismatch(one.evidence.record.work, again.record.work))
-    ours, theirs = from_this_side(one, this), from_old_side(one, old, run, work_varies=varies)
+def from_both_sides(pending: PendingVerdict, this: Done, old: Done, run: Run, root: int) -> Sample:
+    again = find_measured(pending, this)[0]
+    varies = bool(again and find_mismatch(pending.evidence.record.work, again.record.work))
+    ours, theirs = (
+        from_this_side(pending, this),
+        from_old_side(pending, old, run, work_varies=varies),
+    )
     if ours.alone and theirs.alone:
-        pair = Pair(ours.alone, theirs.alone)
+        pair = Pair(ours.alone, theirs.alone, root, this.pid, max(this.took_s, old.took_s))
         return replace(
             ours,
             alone=None,
@@ -99,8 +103,8 @@ def from_both_sides(one: PendingVerdict, this: Done, old: Done, run: Run) -> Sam
     if this.crashed and not (old.lost or old.failure):
         reason = f"{this.lost} on this side, and not with the old code"
         return Sample(failure=Failure("this side", reason, fails=True))
-    if ours.failure and theirs.alone and one.old_measured and not one.evidence.pairs:
-        return replace(ours, old_record=one.old_measured.record)
+    if ours.failure and theirs.alone and pending.old_measured and not pending.evidence.pairs:
+        return replace(ours, old_record=pending.old_measured.record)
     # A side that was left without turns has no time either, which is not its fault.
     ours_failed_first = (this.lost or this.failure) and not (old.lost or old.failure or old.leak)
     return ours if theirs.alone or (ours_failed_first and not theirs.missing) else theirs
@@ -117,13 +121,20 @@ def _other_work(evidence: Evidence, old: Measured) -> str | None:
     )
 
 
-def find_measured(one: PendingVerdict, done: Done) -> tuple[Measured | None, str]:
+def find_measured(pending: PendingVerdict, done: Done) -> tuple[Measured | None, str]:
     """The measurement, or why there is none."""
     if done.failure or done.lost:
         return None, f"the test {done.failure}"
-    name = one.measured.record.name
+    name = pending.measured.record.name
     measured = next((found for found in done.measured if found.record.name == name), None)
     if measured is None:
         return None, "the test did not reach this measurement"
     reason = measured.input_error or measured.unmeasured_reason
     return (None, f"there is no figure: {reason}") if reason else (measured, "")
+
+
+def left_its_device(device: str) -> str:
+    return (
+        f"the step used to run on {device}, which is here, and now runs on the CPU. If that is "
+        'intended, say so with perf(device="cpu")'
+    )

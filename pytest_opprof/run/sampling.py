@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-import dataclasses
 import random
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
-from pytest_opprof.judge.checks import time_tolerance
 from pytest_opprof.judge.evidence import Failure, Sample
-from pytest_opprof.judge.stopping import Need, lines_would_explain, next_sample
+from pytest_opprof.judge.stopping import Need, Take, lines_would_explain, next_sample, turn_rule
 from pytest_opprof.model.timing import CompileTime
-from pytest_opprof.record.plan import CACHE_VARIABLE, USUAL_CACHE_VARIABLE
-from pytest_opprof.record.torch_private.inductor import find_usual_cache
-from pytest_opprof.replicas.old_sides import CannotRun
+from pytest_opprof.oldcode.side import Side
+from pytest_opprof.record.clock import Clock
+from pytest_opprof.record.plan import (
+    ALL_WORK,
+    CACHE_VARIABLE,
+    SCHEDULED_WORK,
+    TIME,
+    USUAL_CACHE_VARIABLE,
+    Pass,
+)
+from pytest_opprof.replicas.free_memory import process_bytes
+from pytest_opprof.replicas.launch import start_afresh
 from pytest_opprof.replicas.pairs import run_pair
-from pytest_opprof.replicas.pool import ALONE, THIS_SIDE, Pool
+from pytest_opprof.replicas.pool import Launch, Pool, Seat
 from pytest_opprof.replicas.protocol import Done, Run
+from pytest_opprof.replicas.sides import CannotRun
 from pytest_opprof.run.pending import PendingVerdict
 from pytest_opprof.run.replies import find_measured, from_both_sides, from_old_side, from_this_side
 
@@ -36,33 +45,150 @@ _TRACK_LINES = {
     "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
     "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
 }
+# A pair that took longer has slow fixtures or has compiled, so its replicas are kept for the next.
+_QUICK_PAIR_S = 2.0
 
 
-class _NoTime(Exception):
+class _NoCompileTime(Exception):
     """The message says why."""
 
 
-@dataclasses.dataclass
-class Compiling:
+@dataclass
+class Sampler:
+    """Runs one test in further processes."""
+
+    test: str
+    measurements: Sequence[PendingVerdict]
     pool: Pool
-    one: PendingVerdict
+    this_side: Launch
+    launch: Callable[[Side], Launch]  # raises CannotRun
+    defaults: dict[str, Any]  # for the marker's arguments
     timeout_s: float
+    say: Callable[[str], None]
 
-    def take_cold(self, runs: Mapping[str, Run]) -> Sample:
-        """`runs` has this side's first, and then any old side's. They go in random order."""
+    def gather_evidence(self) -> None:
+        works = (pending.measured.record.work for pending in self.measurements)
+        self.pool.process_bytes = process_bytes(works)
+        while needs := [
+            (pending, need)
+            for pending in self.measurements
+            if (need := next_sample(pending.evidence, pending.rules))
+        ]:
+            first, need = needs[0]
+            if need.take is Take.ALONE:  # one run of the test serves all that need this process
+                group = [pending for pending, other in needs if other == need]
+                for pending, sample in zip(group, self._time_alone(group, need), strict=True):
+                    pending.evidence = pending.evidence.add(sample)
+            else:
+                first.evidence = first.evidence.add(self._take(first, need))
+        for pending in self.measurements:
+            lacks_lines = pending.measured.lacks_kernel_lines
+            if lacks_lines and lines_would_explain(pending.evidence, pending.rules):
+                pending.evidence = pending.evidence.add(self._find_kernel_lines(pending))
+
+    def _take(self, pending: PendingVerdict, need: Need) -> Sample:
+        take = {
+            Take.PAIR: self._time_pair,
+            Take.RECOUNT: self._recount,
+            Take.OLD_COUNT: self._count_old_side,
+            Take.COLD_COMPILE: self._compile_cold,
+            Take.COLD_COMPILE_PAIR: self._compile_cold,
+        }[need.take]
         try:
-            times = {
-                side: self._cold(side, runs[side])
-                for side in random.Random().sample([*runs], len(runs))
-            }
-        except _NoTime as error:
-            return Sample(compile_failure=str(error))
-        return Sample(cold_compiles=[times[side] for side in runs])
+            return take(pending, need)
+        except CannotRun as error:
+            return Sample(failure=Failure("old side", str(error)))
 
-    def find_kernel_lines(self, run: Run) -> Sample:
-        done = self._run_once(THIS_SIDE, _TRACK_LINES, replace(run, thorough=True))
-        measured, reason = find_measured(self.one, done)
-        own = self.one.measured
+    def _time_alone(self, group: Sequence[PendingVerdict], need: Need) -> list[Sample]:
+        self.say(f"timing in process {need.number + 1}")
+        run = replace(self._request(group, TIME), shift_heap=True)
+        done = self._ask(Seat(self.this_side, f"alone {need.number}", need.root), run, group[0])
+        return [from_this_side(pending, done) for pending in group]
+
+    def _time_pair(self, pending: PendingVerdict, need: Need) -> Sample:
+        """The replicas of a test's first pair live on, so that wide fixtures are set up once."""
+        self.say(f"alternating with the old code, pair {need.number}")
+        further = need.number > 1
+        this, old = seats = (
+            Seat(self.this_side, "new again" if further else "new", need.root),
+            Seat(self._old_side(pending), "old again" if further else "old", need.root),
+        )
+        self._clear_device(pending, keep=seats)
+        # Both sides run the same passes, or their heaps would differ.
+        passes = TIME | (ALL_WORK if need.lines else SCHEDULED_WORK if need.counts else set())
+        seed = random.Random().getrandbits(31)
+        ours, theirs = (
+            replace(
+                self._request([pending], passes, old_side=is_old),
+                in_turns=True,
+                seed=seed,
+                shift_heap=further,
+            )
+            for is_old in (False, True)
+        )
+        if not pending.evidence.record.work.counts:  # too large to profile, which is slow to find
+            ours = replace(ours, passes=TIME)
+        self.pool.start(seats, self.timeout_s)
+        began_s = Clock.real_s()
+        enough = turn_rule(pending.evidence, pending.rules)
+        replies = run_pair(self.pool, {this: ours, old: theirs}, enough, self.timeout_s)
+        if further and Clock.real_s() - began_s < _QUICK_PAIR_S:
+            self.pool.stop(lambda seat: seat in seats and self.pool.can_fork_again(seat))
+        return from_both_sides(pending, replies[this], replies[old], theirs, need.root)
+
+    def _recount(self, pending: PendingVerdict, need: Need) -> Sample:
+        self.say("counting again in another process")
+        seat = Seat(self.this_side, f"alone {need.number}", need.root)
+        measured, _ = find_measured(
+            pending, self._ask(seat, self._request([pending], ALL_WORK), pending)
+        )
+        return Sample(recount=measured.record.work) if measured else Sample(cannot_recount=True)
+
+    def _count_old_side(self, pending: PendingVerdict, need: Need) -> Sample:
+        """Apart from the pairs, whose two sides must do alike."""
+        self.say("counting the old code in another process")
+        run = self._request([pending], ALL_WORK, old_side=True)
+        done = self._ask(Seat(self._old_side(pending), "counting"), run, pending)
+        return from_old_side(pending, done, run)
+
+    def _compile_cold(self, pending: PendingVerdict, need: Need) -> Sample:
+        self.say("compiling with empty caches")
+        sides = [False, True] if need.take is Take.COLD_COMPILE_PAIR else [False]
+        try:
+            order = random.Random().sample(sides, len(sides))
+            times = {is_old: self._cold_compile_time(pending, old_side=is_old) for is_old in order}
+        except _NoCompileTime as error:
+            return Sample(compile_failure=str(error))
+        return Sample(cold_compiles=[times[is_old] for is_old in sides])
+
+    def _cold_compile_time(self, pending: PendingVerdict, *, old_side: bool) -> CompileTime:
+        launch = self._old_side(pending) if old_side else self.this_side
+        run = self._request([pending], SCHEDULED_WORK, old_side=old_side)
+        with tempfile.TemporaryDirectory(dir=self.pool.folder) as empty:
+            env = {CACHE_VARIABLE: empty, "TRITON_CACHE_DIR": str(Path(empty, "triton"))}
+            own = pending.measured
+            if own.record.conditions.device == "cpu" and own.compile_cache:
+                env[USUAL_CACHE_VARIABLE] = own.compile_cache
+            done = self._ask_once(start_afresh(launch, env | _NO_REMOTE_CACHES), run, pending)
+        where = "on the old side" if old_side else "in a further process"
+        measured, reason = find_measured(pending, done)
+        if measured is None:
+            raise _NoCompileTime(f"{where} {done.lost or reason}")
+        if (time := measured.record.work.compile_time) is None:
+            raise _NoCompileTime(f"{where} nothing was compiled")
+        if time.caches == "warm":
+            raise _NoCompileTime(
+                f"{where} the compile caches were hit. If the project sets {CACHE_VARIABLE}, use "
+                "os.environ.setdefault"
+            )
+        return time
+
+    def _find_kernel_lines(self, pending: PendingVerdict) -> Sample:
+        self.say("finding the lines in fused kernels")
+        run = self._request([pending], ALL_WORK)
+        done = self._ask_once(start_afresh(self.this_side, _TRACK_LINES), run, pending)
+        measured, reason = find_measured(pending, done)
+        own = pending.measured
         own.lacks_kernel_lines = False
         kernels = own.record.work.counts.get("compiled_kernels")
         if measured is None or measured.record.work.counts.get("compiled_kernels") != kernels:
@@ -71,156 +197,36 @@ class Compiling:
         own.trace = measured.trace
         return Sample(explained=measured.record.work)
 
-    def _cold(self, side: str, run: Run) -> CompileTime:
-        record = self.one.measured.record
-        with tempfile.TemporaryDirectory(dir=self.pool.folder) as empty:
-            env = {CACHE_VARIABLE: empty, "TRITON_CACHE_DIR": str(Path(empty, "triton"))}
-            if record.conditions.device == "cpu" and "compiled_kernels" in record.work.counts:
-                env[USUAL_CACHE_VARIABLE] = find_usual_cache()
-            done = self._run_once(side, env | _NO_REMOTE_CACHES, run)
-        where = "in a further process" if side == THIS_SIDE else "on the old side"
-        measured, reason = find_measured(self.one, done)
-        if measured is None:
-            raise _NoTime(f"{where} {done.lost or reason}")
-        if (time := measured.record.work.compile_time) is None:
-            raise _NoTime(f"{where} nothing was compiled")
-        if time.caches == "warm":
-            raise _NoTime(
-                f"{where} the compile caches were hit. If the project sets {CACHE_VARIABLE}, use "
-                "os.environ.setdefault"
-            )
-        return time
+    def _old_side(self, pending: PendingVerdict) -> Launch:
+        assert pending.old_side is not None
+        return self.launch(pending.old_side)
 
-    def _run_once(self, side: str, env: Mapping[str, str], run: Run) -> Done:
-        pool, launch = self.pool, self.pool.launches[side]
-        slot, timeout_s = (f"{side}, compiling", 1), _SLOWER_WHEN_COLD * self.timeout_s
-        pool.launches[slot[0]] = dataclasses.replace(
-            launch, env={**launch.env, **env}, start=replace(launch.start, work_only=True)
-        )
-        if self.one.measured.record.conditions.device != "cpu":  # its memory is scarce
-            pool.stop(lambda other: True)
-        try:
-            pool.start([slot], timeout_s)
-            done = pool.ask(slot, replace(run, profile=True), timeout_s)
-        finally:
-            pool.stop(lambda other: other == slot)
+    def _clear_device(self, pending: PendingVerdict, keep: Sequence[Seat]) -> None:
+        if pending.evidence.record.conditions.device != "cpu":  # its memory is scarce
+            self.pool.stop(lambda seat: seat not in keep)
+
+    def _ask(self, seat: Seat, run: Run, pending: PendingVerdict, patience: float = 1) -> Done:
+        self._clear_device(pending, keep=[seat])
+        self.pool.start([seat], patience * self.timeout_s)
+        done = self.pool.ask(seat, run, patience * self.timeout_s)
         assert isinstance(done, Done)
         return done
 
-
-_USUAL_TOLERANCE = 0.1  # sets the turns for a time that has none, or is only reported
-
-
-def gather_evidence(pending: Sequence[PendingVerdict], sampler: Sampler) -> None:
-    while needs := [
-        (one, need) for one in pending if (need := next_sample(one.evidence, one.rules))
-    ]:
-        first, need = needs[0]
-        if need.cold_compile:
-            first.evidence = first.evidence.add(sampler.take_cold_compile(first, need))
-        elif need.count_only:
-            first.evidence = first.evidence.add(sampler.take_count(first, need))
-        elif need.paired:
-            first.evidence = first.evidence.add(sampler.take_pair(first, need))
-        else:  # one run of the test serves all of its measurements that need this process
-            group = [one for one, other in needs if other == need]
-            for one, sample in zip(group, sampler.take_alone(group, need), strict=True):
-                one.evidence = one.evidence.add(sample)
-    for one in pending:
-        if one.measured.lacks_kernel_lines and lines_would_explain(one.evidence, one.rules):
-            one.evidence = one.evidence.add(sampler.find_kernel_lines(one))
-
-
-@dataclass
-class Sampler:
-    """Runs one test in further processes."""
-
-    test: str
-    pending: Sequence[PendingVerdict]
-    pool: Pool
-    timeout_s: float
-    say: Callable[[str], None]
-
-    def take_alone(self, group: Sequence[PendingVerdict], need: Need) -> list[Sample]:
-        self.say("starting further processes")
-        self.pool.start([(ALONE, n + 1) for n in range(need.likely)], self.timeout_s)
-        self.say(f"timing in process {need.number + 1}")
-        done = self.pool.ask((ALONE, need.number), self._run(group), self.timeout_s)
-        assert isinstance(done, Done)
-        return [from_this_side(one, done) for one in group]
-
-    def take_pair(self, one: PendingVerdict, need: Need) -> Sample:
-        evidence = one.evidence
-        self.say(f"alternating with the old code, pair {len(evidence.pairs) + 1}")
-        assert one.prepare_old_side is not None
+    def _ask_once(self, launch: Launch, run: Run, pending: PendingVerdict) -> Done:
         try:
-            this, old = (THIS_SIDE, need.number), (one.prepare_old_side(), need.number)
-        except CannotRun as error:
-            return Sample(failure=Failure("old side", str(error)))
-        if evidence.record.conditions.device != "cpu":  # its memory is scarce
-            self.pool.stop(lambda slot: slot not in (this, old))
-        # The first pair counts the old side's work. Finding its lines can wait for a suspicion,
-        # unless that work is the baseline. Both sides do all of it, or their heaps would differ.
-        thorough = len(evidence.pairs) == (0 if evidence.old_side == "ref" else 1)
-        profile, seed = thorough or not evidence.pairs, random.Random().getrandbits(31)
-        ours, theirs = (
-            replace(
-                self._run([one], old_side=is_old, profile=profile),
-                thorough=thorough,
-                in_turns=True,
-                seed=seed,
-            )
-            for is_old in (False, True)
-        )
-        if not evidence.record.work.counts:  # too large to profile, which takes long to find out
-            ours = replace(ours, profile=False, thorough=False)
-        tolerance = time_tolerance(evidence, one.rules, "time_us") or _USUAL_TOLERANCE
-        replies = run_pair(self.pool, {this: ours, old: theirs}, tolerance, self.timeout_s)
-        return from_both_sides(one, replies[this], replies[old], theirs)
+            return self._ask(Seat(launch, "compiling"), run, pending, _SLOWER_WHEN_COLD)
+        finally:
+            self.pool.retire(lambda other: other is launch)
 
-    def take_count(self, one: PendingVerdict, need: Need) -> Sample:
-        self.say(f"counting {'the old code' if need.paired else 'again'} in another process")
-        try:
-            side = one.prepare_old_side() if need.paired and one.prepare_old_side else ALONE
-        except CannotRun as error:
-            return Sample(failure=Failure("old side", str(error)))
-        slots = [(side, need.number)]
-        if one.evidence.record.conditions.device != "cpu":  # its memory is scarce
-            self.pool.stop(lambda slot: slot not in slots)
-        elif need.number < need.likely:
-            slots.append((side, need.likely))
-        self.pool.start(slots, self.timeout_s)
-        run = replace(
-            self._run([one], old_side=need.paired, profile=True), thorough=True, untimed=True
-        )
-        done = self.pool.ask(slots[0], run, self.timeout_s)
-        assert isinstance(done, Done)
-        if need.paired:
-            return from_old_side(one, done, run)
-        measured, _ = find_measured(one, done)
-        return Sample(recount=measured.record.work) if measured else Sample(cannot_recount=True)
-
-    def take_cold_compile(self, one: PendingVerdict, need: Need) -> Sample:
-        self.say("compiling with empty caches")
-        runs = {THIS_SIDE: self._run([one])}
-        if need.paired and one.prepare_old_side:
-            try:
-                runs[one.prepare_old_side()] = self._run([one], old_side=True)
-            except CannotRun as error:
-                return Sample(failure=Failure("old side", str(error)))
-        return Compiling(self.pool, one, self.timeout_s).take_cold(runs)
-
-    def find_kernel_lines(self, one: PendingVerdict) -> Sample:
-        self.say("finding the lines in fused kernels")
-        return Compiling(self.pool, one, self.timeout_s).find_kernel_lines(self._run([one]))
-
-    def _run(
-        self, wanted: Sequence[PendingVerdict], *, old_side: bool = False, profile: bool = False
+    def _request(
+        self, wanted: Sequence[PendingVerdict], passes: frozenset[Pass], *, old_side: bool = False
     ) -> Run:
         requests = [
-            one.request(
-                wanted=any(one is other for other in wanted), old_side=old_side, profiles=profile
+            pending.request(
+                wanted=any(pending is other for other in wanted),
+                old_side=old_side,
+                profiles=Pass.COUNTS in passes,
             )
-            for one in self.pending
+            for pending in self.measurements
         ]
-        return Run(self.test, requests, profile)
+        return Run(self.test, self.defaults, passes, requests)

@@ -18,22 +18,23 @@ from pytest_opprof.record.process_state import GarbageCollector
 from pytest_opprof.record.torch_private.dynamo import backward_compiled_afresh, keep_records
 from pytest_opprof.record.torch_private.profiler import ProfilerGuard
 from pytest_opprof.replicas.lock import DeviceLock
-from pytest_opprof.replicas.pool import Pool, process_bytes
+from pytest_opprof.replicas.pool import Pool
 from pytest_opprof.report.json import junit_properties
 from pytest_opprof.report.message import failure_message
 from pytest_opprof.run.baseline_server import Baselines
 from pytest_opprof.run.body import forget_stored_error, is_skip, measured_body, stored_error
-from pytest_opprof.run.measured import describe_own_error
 from pytest_opprof.run.measurer import Measurer
 from pytest_opprof.run.outcome import Outcome, stable_id
 from pytest_opprof.run.pending import PendingVerdict
-from pytest_opprof.run.sampling import Sampler, gather_evidence
+from pytest_opprof.run.reading import describe_own_error
+from pytest_opprof.run.sampling import Sampler
 from pytest_opprof.run.verdicts import Verdicts
 from pytest_opprof.run.worker import Progress
 
 __tracebackhide__ = True
 
 _LEAST_TIMEOUT_S = 60
+_FEWEST_TESTS_TO_PRELOAD = 10  # among so many, one is likely to make an optimizer
 
 
 class WorkerSession:
@@ -43,14 +44,17 @@ class WorkerSession:
         settings: Settings,
         baselines: Baselines,
         progress: Progress,
+        pool: Pool,
     ) -> None:
         self._config = session.config
         self._settings = settings
         self._progress = progress
-        self._lock = DeviceLock(self.say)
-        self._pool = Pool()
+        self._lock = DeviceLock(self.say_waiting)
+        self._pool = pool
         self._verdicts = Verdicts(session, settings, baselines, self._pool)
         self.code = self._verdicts.code
+        if self._verdicts.tests >= _FEWEST_TESTS_TO_PRELOAD:
+            pool.preload_compiler()
         if settings.headroom:
             from pytest_opprof.headroom.finder import HeadroomFinder
 
@@ -78,7 +82,11 @@ class WorkerSession:
         self._progress.start(self._test)
         self._progress.say(phase)
 
+    def say_waiting(self, phase: str) -> None:
+        self.say(phase)
+
     def lock(self, name: str) -> None:
+        self._pool.wait_for_roots()
         self._lock.hold([name], self._test)
 
     def measurer_for(self, item: pytest.Item) -> Measurer:
@@ -177,12 +185,19 @@ class WorkerSession:
         return decisions
 
     def _gather_evidence(self, pending: list[PendingVerdict]) -> None:
-        self._pool.process_bytes = process_bytes(one.measured.record.work for one in pending)
-        sampler = Sampler(self._test, pending, self._pool, self._timeout_s(), self.say)
-        gather_evidence(pending, sampler)
+        Sampler(
+            self._test,
+            pending,
+            self._pool,
+            self._verdicts.launch,
+            self._verdicts.launch_of,
+            self._settings.defaults,
+            self._timeout_s(),
+            self.say,
+        ).gather_evidence()
 
     def _decide(self, pending: PendingVerdict) -> Decision:
-        return self._verdicts.decide(pending)
+        return pending.decide()
 
     def _timeout_s(self) -> float:
         call_s = (Clock.wall_ns() - self._call_began_ns) / 1e9

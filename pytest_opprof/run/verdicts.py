@@ -12,27 +12,28 @@ from msgspec.structs import replace
 
 from pytest_opprof.baselines.folder import WORK_ONLY_FOLDER
 from pytest_opprof.baselines.machine import machine_key
-from pytest_opprof.judge.evidence import Evidence, Failure, Rules
-from pytest_opprof.judge.verdict import Decision, decide
-from pytest_opprof.marker import Options, is_perf_test, options_for
-from pytest_opprof.model.timing import Pair
-from pytest_opprof.oldcode.edits import find_edits
+from pytest_opprof.judge.evidence import Rules
+from pytest_opprof.judge.verdict import Decision
+from pytest_opprof.marker import is_perf_test, options_for
+from pytest_opprof.oldcode.against import check_other_side
+from pytest_opprof.oldcode.cache import pytest_cache
 from pytest_opprof.oldcode.git import GitError, git
 from pytest_opprof.oldcode.imports import Roots
 from pytest_opprof.oldcode.installed import Packages, find_copies, find_stale_file, stale_copy_notes
+from pytest_opprof.oldcode.side import Side
 from pytest_opprof.options import Settings, show_path
 from pytest_opprof.record.explain.user_code import UserCode
-from pytest_opprof.record.recorder import empty_recording
-from pytest_opprof.replicas.launch import describe_launch, for_pairs
-from pytest_opprof.replicas.old_sides import OldSides
-from pytest_opprof.replicas.pool import ALONE, THIS_SIDE, Pool
+from pytest_opprof.replicas.launch import describe_launch
+from pytest_opprof.replicas.pool import Launch, Pool
+from pytest_opprof.replicas.sides import CannotRun, Sides
 from pytest_opprof.report.message import update_command
 from pytest_opprof.run.baseline_server import Baselines
 from pytest_opprof.run.launcher import find_launch
-from pytest_opprof.run.measured import Measured, from_recording
+from pytest_opprof.run.measured import Measured
 from pytest_opprof.run.measurer import Measurer
 from pytest_opprof.run.outcome import Entry, stable_id
-from pytest_opprof.run.pending import PendingVerdict, advise_on_upgrade, attach_baseline
+from pytest_opprof.run.pending import PendingVerdict, open_verdict
+from pytest_opprof.run.references import advise_on_upgrade, attach_baseline
 
 __tracebackhide__ = True
 
@@ -63,11 +64,10 @@ class Verdicts:
         self._config = session.config
         self._settings = settings
         self._baselines = baselines
-        self._launch = find_launch()
+        self._job = find_launch()
         items = list(filter(is_perf_test, session.items)) or session.items
-        self._tests = len(items)
-        launch = describe_launch(self._config, settings, items)
-        pool.launches |= {ALONE: launch, THIS_SIDE: for_pairs(launch)}
+        self.tests = len(items)
+        self.launch = describe_launch(self._config, settings, items)
         project = baselines.project()
         if project and not self._config.rootpath.resolve().is_relative_to(project.root):
             project = None  # this worker is on another host
@@ -77,51 +77,47 @@ class Verdicts:
         installed = {str(copy.path): copy.source for copy in self._copies}
         self._own_places = Roots(str(root), "", installed=installed)
         self._packages = Packages(copy.path for copy in self._copies)
-        self._old_sides = OldSides(self._config, pool, project, self._copies, settings.shared_paths)
-        self._other_side = self._old_sides.for_paired_run(settings) if settings.paired else None
+        cache = pytest_cache(self._config)
+        self._sides = Sides(pool, project, self._copies, settings.shared_paths, cache)
+        self._config.add_cleanup(self._sides.close)
+        self._other_side = check_other_side(self._config, settings) if settings.paired else None
+        try:
+            if self._other_side:
+                self.launch_of(self._other_side)
+        except CannotRun as error:
+            raise pytest.UsageError(f"--opprof-against={settings.against}: {error}") from None
         sources = {copy.path: root / copy.source for copy in self._copies}
         self.code = UserCode(self._config.rootpath, sources)
+
+    def launch_of(self, side: Side) -> Launch:
+        return self._sides.launch(side, self.launch, self._config.rootpath)
 
     def open(
         self, item: pytest.Item, measurer: Measurer, unmeasured_reason: str | None
     ) -> list[PendingVerdict]:
-        measured, options = dict(measurer.measured), dict(measurer.options)
-        if not (measured or unmeasured_reason or measurer.opted_out) and is_perf_test(item):
-            options[None] = options_for(item, measurer.defaults)
-            recording = empty_recording(
-                "the test asked for the opprof fixture and measured nothing"
-            )
-            work_only = self._settings.work_only
-            measured[None] = from_recording(
-                None, options[None].plan, recording, work_only=work_only
-            )
+        if not (measurer.measured or unmeasured_reason or measurer.opted_out) and is_perf_test(
+            item
+        ):
+            measurer.note_nothing_measured(options_for(item, measurer.defaults))
         return [
-            self._open(item, measured[name], options[name], unmeasured_reason) for name in measured
+            self._open(item, measured, unmeasured_reason) for measured in measurer.measured.values()
         ]
 
     def _open(
-        self, item: pytest.Item, measured: Measured, options: Options, unmeasured_reason: str | None
+        self, item: pytest.Item, measured: Measured, unmeasured_reason: str | None
     ) -> PendingVerdict:
         settings, record = self._settings, measured.record
         rules = Rules(
-            budgets=options.budgets,
-            tolerances=options.tolerances,
-            runs=options.runs or settings.runs,
-            tests=self._tests,
-            compile_time=options.plan.compile_time,
-            update=settings.update,
-            strict=settings.strict,
+            runs=settings.runs, tests=self.tests, update=settings.update, strict=settings.strict
         )
+        pending = open_verdict(stable_id(item), measured, rules)
+        evidence = pending.evidence
         environment = replace(record.environment, packages=self._packages.behind(measured.files))
         sources = self._sources([str(item.path), *measured.files])
-        evidence = Evidence(
-            test=stable_id(item),
-            record=replace(record, environment=environment, sources=sources),
-            unmeasured_reason=unmeasured_reason or measured.unmeasured_reason,
-            excused=bool(unmeasured_reason or measured.device_absent),
-            notes=[*measured.notes, *stale_copy_notes(self._copies, measured.files)],
-            from_files=measured.from_file,
-        )
+        evidence.record = replace(record, environment=environment, sources=sources)
+        evidence.notes += stale_copy_notes(self._copies, measured.files)
+        if unmeasured_reason:
+            evidence.unmeasured_reason, evidence.excused = unmeasured_reason, True
         about_packages = settings.paired and not settings.against
         stale = find_stale_file(Path(self._own_places.this), self._copies, measured.files)
         if stale and not (about_packages or evidence.unmeasured_reason):
@@ -129,12 +125,7 @@ class Verdicts:
                 f"the step ran an installed copy of {stale} that lacks your latest edits; install "
                 "the project again, or with `pip install -e`"
             )
-        if measured.reference:
-            evidence.speedups.append(Pair(record.samples[0], measured.reference))
-        if measured.input_error:
-            evidence.failures.append(Failure("input", measured.input_error, fails=True))
-        found_cpu = options.plan.device is None and record.conditions.device == "cpu"
-        return PendingVerdict(measured, evidence, rules, found_cpu and not measured.from_file)
+        return pending
 
     def _sources(self, files: list[str]) -> dict[str, str]:
         """The hashes of those that are the project's."""
@@ -142,17 +133,17 @@ class Verdicts:
         paths = {place.as_posix() for place in places if place} & self._files.keys()
         return {path: self._files[path][:_HASH_DIGITS] for path in sorted(paths)}
 
-    def attach_references(self, pending: list[PendingVerdict]) -> None:
-        if side := self._other_side:
-            for one in pending:
-                one.evidence.old_side, one.prepare_old_side = "ref", lambda: side
+    def attach_references(self, measurements: list[PendingVerdict]) -> None:
+        if self._other_side:
+            for pending in measurements:
+                pending.evidence.old_side, pending.old_side = "ref", self._other_side
             return
-        stored = self._baselines.load(pending[0].evidence.test)
-        names = {one.evidence.record.name for one in pending}
-        for one in pending:
-            machine = self._machine(one)
+        stored = self._baselines.load(measurements[0].evidence.test)
+        names = {pending.evidence.record.name for pending in measurements}
+        for pending in measurements:
+            machine = self._machine(pending)
             attach_baseline(
-                one, stored, machine, self._settings, self._baselines, self._old_sides, names
+                pending, stored, machine, self._settings, self._baselines, self._sides, names
             )
 
     def _machine(self, pending: PendingVerdict) -> str:
@@ -162,19 +153,11 @@ class Verdicts:
             WORK_ONLY_FOLDER if settings.work_only else machine_key(environment)
         )
 
-    def decide(self, pending: PendingVerdict) -> Decision:
-        old, new = pending.old_measured, pending.measured
-        return decide(
-            pending.evidence,
-            pending.rules,
-            lambda: find_edits(old.definitions, new.definitions) if old else [],
-        )
-
     def entry(self, item: pytest.Item, pending: PendingVerdict, decision: Decision) -> Entry:
         result = decision.result
         if result.verdict == "improved" and (update := self.update_command(item)):
             result.notes.append(f"to guard the gain: {update}")
-        if not self._launch:  # these commands start one process
+        if not self._job:  # these commands start one process
             test = self._argument(item)
             result.notes += advise_on_upgrade(result, pending.evidence, self._settings, test)
             if result.verdict == "regressed" and result.fails:
@@ -196,7 +179,7 @@ class Verdicts:
         if self._settings.update or self._settings.paired:
             return None
         command = update_command(self._settings.update_flags, [self._argument(item)])
-        return f"{self._launch.command} {command}" if self._launch else command
+        return f"{self._job.command} {command}" if self._job else command
 
     def _argument(self, item: pytest.Item) -> str:
         return f"{show_path(self._config, item.path)}::{stable_id(item).partition('::')[2]}"

@@ -13,7 +13,10 @@ import pytest
 from pytest_opprof.fixture import MEASURERS
 from pytest_opprof.marker import is_perf_test
 from pytest_opprof.options import Settings
+from pytest_opprof.replicas.launch import describe_interpreter
+from pytest_opprof.replicas.pool import Pool
 from pytest_opprof.run.baseline_server import Baselines
+from pytest_opprof.run.launcher import find_launch
 from pytest_opprof.run.outcome import ATTRIBUTE
 
 if TYPE_CHECKING:
@@ -86,7 +89,18 @@ class WorkerPlugin:
         self._baselines = baselines
         self._progress = Progress(quiet=quiet or config.get_verbosity() < -1)
         self._session: WorkerSession | None = None
+        self._pool = Pool()
         config.stash[MEASURERS] = self._measurer_for
+
+    @pytest.hookimpl(specname="pytest_sessionstart", tryfirst=True)
+    def pytest_sessionstart_root(self) -> None:
+        settings, config = self._settings, self._config
+        has_workers = not hasattr(config, "workerinput") and getattr(config.option, "tx", None)
+        compares_code = settings.baselines.is_dir() and not settings.stored_only
+        times = settings.runs != 1 and not (settings.work_only or find_launch())
+        likely = settings.paired or (times and (settings.update or compares_code))
+        if likely and not (has_workers or config.option.collectonly):
+            self._pool.start_root_early(describe_interpreter(config))
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -133,8 +147,8 @@ class WorkerPlugin:
                 self._session = None
 
     def pytest_unconfigure(self) -> None:
-        self.pytest_sessionfinish()
-        self._progress.close()
+        with closing(self._progress), closing(self._pool):
+            self.pytest_sessionfinish()
 
     def _measurer_for(self, item: pytest.Item) -> Measurer:
         return self._open_session(item.session).measurer_for(item)
@@ -148,4 +162,4 @@ class WorkerPlugin:
         # Imports torch, which an xdist controller never needs.
         from pytest_opprof.run.session import WorkerSession
 
-        return WorkerSession(session, self._settings, self._baselines, self._progress)
+        return WorkerSession(session, self._settings, self._baselines, self._progress, self._pool)

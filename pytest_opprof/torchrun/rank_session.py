@@ -19,9 +19,10 @@ from pytest_opprof.model.record import RankWork
 from pytest_opprof.model.timing import Pair, Timing
 from pytest_opprof.model.units import name_ranks
 from pytest_opprof.options import Settings
-from pytest_opprof.record.plan import Plan
-from pytest_opprof.record.recorder import Host, Recorder
+from pytest_opprof.record.passes import Host
+from pytest_opprof.record.plan import TIME
 from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.replicas.pool import Pool
 from pytest_opprof.run.baseline_server import Baselines
 from pytest_opprof.run.body import forget_stored_error, stored_error
 from pytest_opprof.run.measured import Measured
@@ -46,24 +47,23 @@ class RankMeasurer(Measurer):
         self._job = job
 
     def measure(
-        self, name: str | None, options: Options, stepper: Stepper, reference: Stepper | None
+        self, name: str | None, options: Options, steppers: Sequence[Stepper]
     ) -> Steps[None]:
-        plan, own = options.plan, [stepper, *filter(None, [reference])]
+        plan = options.plan
         runs = most_processes(options.runs or self._settings.runs, update=self._settings.update)
         # Timing goes the same way on all ranks only if these are equal.
         alike = f"max_steps={plan.max_steps}, cold_cache={plan.cold_cache}, runs={runs}"
-        what = f"{'speedup' if reference else 'measurement'}{f' {name!r}' if name else ''}"
-        messages = self._job.meet(f"before the {what} ({alike})", stepper.back_to_back)
+        what = f"{'speedup' if steppers[1:] else 'measurement'}{f' {name!r}' if name else ''}"
+        messages = self._job.meet(f"before the {what} ({alike})", steppers[0].back_to_back)
         back_to_back = all(msgspec.json.decode(one.data) for one in messages)
-        self._ranks = ranks = Lockstep(self._vote, own, back_to_back=back_to_back)
-        stepper, reference = ranks.steppers[0], ranks.steppers[1] if reference else None
+        self._ranks = ranks = Lockstep(self._vote, steppers, back_to_back=back_to_back)
         self._job.in_steps = True
         repeats = self.repeats[name] = []
         try:
-            yield from super().measure(name, options, stepper, reference)
+            yield from super().measure(name, options, ranks.steppers)
             last = self.measured[name]
             while len(repeats) < runs - 1 and not ranks.highest(not _has_time(last))[0]:
-                last = yield from self._repeat(name, plan, stepper, reference)
+                last = yield from self._repeat(name, options, ranks.steppers)
                 repeats.append(last)
         finally:
             if measured := self.measured.get(name):
@@ -72,22 +72,13 @@ class RankMeasurer(Measurer):
         self._job.in_steps = False
 
     def _repeat(
-        self, name: str | None, plan: Plan, stepper: Stepper, reference: Stepper | None
+        self, name: str | None, options: Options, steppers: Sequence[Stepper]
     ) -> Steps[Measured]:
         """Timing alone, as a replica would do it."""
         first = self.measured[name]
-        device, named = first.record.conditions.device, plan.device
-        plan = dataclasses.replace(
-            plan.without_handlers(),
-            device=named if named and named.startswith(device) else device,
-            ranges=None,
-            count_first_call=False,
-        )
-        recorder = Recorder(
-            plan, stepper, self._host, profile=False, reference=reference, ranks=self._ranks
-        )
+        plan = options.plan.again_on(first.record.conditions.device)
         try:
-            yield from self._record(name, recorder)
+            yield from self._record(name, dataclasses.replace(options, plan=plan), TIME, steppers)
             return replace(self.measured[name], trace=b"")
         finally:
             self.measured[name] = first
@@ -143,7 +134,7 @@ def add_ranks(pending: PendingVerdict, by_rank: Sequence[Sequence[Share]]) -> No
 def _add_repeats(pending: PendingVerdict, shares: Sequence[Share]) -> None:
     for repeat in zip(*(share.repeats for share in shares), strict=False):
         if why := next(filter(None, (one.unmeasured_reason for one in repeat)), None):
-            failure = _TOO_FEW_STEPS if why.startswith("too few steps") else why
+            failure = _TOO_FEW_STEPS if any(rank.too_few_steps for rank in repeat) else why
             pending.evidence.failures.append(Failure("this side", failure))
             return
         timing, reference = replace(_slowest(repeat), first_call_us=None), repeat[0].reference
@@ -177,16 +168,16 @@ class RankSession(WorkerSession):
         settings: Settings,
         baselines: Baselines,
         progress: Progress,
+        pool: Pool,
         job: Job,
     ) -> None:
-        super().__init__(session, settings, baselines, progress)
+        super().__init__(session, settings, baselines, progress, pool)
         self._job = job
         self._shares: list[list[Share]] = []  # by rank
 
-    def say(self, phase: str) -> None:
-        super().say(phase)
-        if phase.startswith("waiting"):  # for the lock, which another run may hold for long
-            self._job.group.ask_for_patience()
+    def say_waiting(self, phase: str) -> None:
+        super().say_waiting(phase)
+        self._job.group.ask_for_patience()  # another run may hold the lock for long
 
     def lock(self, name: str) -> None:
         """For the whole job, or its ranks would wait for each other."""

@@ -52,4 +52,6 @@ class RankWorkerPlugin(WorkerPlugin):
         from pytest_opprof.torchrun.rank_session import RankSession
 
         assert self._job is not None
-        return RankSession(session, self._settings, self._baselines, self._progress, self._job)
+        return RankSession(
+            session, self._settings, self._baselines, self._progress, self._pool, self._job
+        )

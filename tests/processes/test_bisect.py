@@ -5,9 +5,9 @@ import sys
 import tempfile
 
 import pytest
+from pytest_opprof.history.bisect.pytest_runs import Runs
 
 from pytest_opprof.cli import main
-from pytest_opprof.history.bisect.pytest_runs import Runs
 
 TEST = """
     import library

@@ -1,1 +1,1 @@
-"""`opprof bisect`: the search, and the pytest runs that answer its questions."""
+"""`opprof bisect`: the search, and the measurements that answer its questions."""

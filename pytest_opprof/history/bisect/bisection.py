@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
 from platformdirs import user_cache_path
 
+from pytest_opprof.history.bisect.answers import Answers
 from pytest_opprof.history.bisect.output import describe_answer, describe_question
-from pytest_opprof.history.bisect.pytest_runs import Runs
 from pytest_opprof.history.bisect.readings import Answer, Findings, Question
 from pytest_opprof.history.bisect.search import bisect
 from pytest_opprof.history.commits import read_graph, read_subject
@@ -101,8 +101,7 @@ class Bisection:
         self._say(f"{commits} from {self._good[:10]} to {self._bad[:10]}\n")
         if earlier := len(self._journal.answers):
             self._say(f"resuming after {plural(earlier, 'run')}, kept in {self._journal.path}\n")
-        with tempfile.TemporaryDirectory(prefix="opprof-", ignore_cleanup_errors=True) as name:
-            runs = Runs(self._top, self._cwd, self._arguments, self._copied, Path(name).resolve())
+        with closing(Answers(self._top, self._cwd, self._arguments, self._copied)) as runs:
             try:
                 findings = bisect(
                     self._graph, self._good, self._bad, functools.partial(self._ask, runs)
@@ -117,14 +116,14 @@ class Bisection:
         self._journal.discard()
         return findings
 
-    def _ask(self, runs: Runs, question: Question) -> Answer:
+    def _ask(self, runs: Answers, question: Question) -> Answer:
         self._runs_done += 1
         self._say(f"{self._runs_done:3}  {describe_question(question, self.subject)}: ")
         took = "earlier"
         if (answer := self._journal.find(question)) is None:
             longest_s = max((one.took_s for one in self._journal.answers.values()), default=0)
             limit_s = max(_LEAST_LIMIT_S, _LIMIT_PER_LONGEST_RUN * longest_s)
-            answer = runs.answer(question, limit_s if longest_s else None)
+            answer = runs.answer(question, limit_s if longest_s else math.inf)
             took = f"{answer.took_s:.0f} s"
             try:
                 self._journal.keep(question, answer)

@@ -65,7 +65,6 @@ class Answer(Struct, kw_only=True):
     readings: list[Reading] = []
     rootdir: str | None = None
     trouble: str | None = None  # such as a test that failed before it measured
-    old_refused: bool = False  # the trouble is with the old side
     took_s: float = 0.0
 
     def about(self, key: Key) -> Reading | None:

@@ -257,7 +257,7 @@ class Search:
             if (ends := answer.about(target.key)) and target.span(ends):
                 self._follow(target, branch, ends, among, merge)
                 return
-            old_failed = answer.old_refused or bool(ends and ends.counts)
+            old_failed = ends is not None
             self._skip(branch.pop(0 if old_failed else -1), answer, ends)
 
     def _read(self, target: Target, first: str, commit: str) -> float | None:
@@ -321,8 +321,7 @@ def bisect(graph: CommitGraph, good: str, bad: str, ask: Ask) -> Findings:
     unusable = [f"{one.key}: {one.lines[0]}" for one in everything if not one.compared]
     findings.measurements, findings.unjudged = len(everything), len(unusable)
     if len(unusable) == len(everything):
-        which = good if ends.old_refused else bad
-        why = unusable[0] if unusable else f"at {which[:10]}, {ends.trouble or 'no test measured'}"
+        why = unusable[0] if unusable else f"at {bad[:10]}, {ends.trouble or 'no test measured'}"
         why += f" ({ends.trouble})" if unusable and ends.trouble else ""
         raise BadInput(
             f"the two ends cannot be compared: {why}. Choose commits at which the tests run, or "

@@ -41,6 +41,10 @@ def is_present(device_type: str) -> bool:
     return torch.backends.mps.is_available() if device_type == "mps" else _count(device_type) > 0
 
 
+def is_any_in_use() -> bool:
+    return bool(_initialised())
+
+
 def traced_activities() -> list[Any]:
     """Those of a device that torch's own profiler could trace here, or none."""
     types = () if _cuda_means_npu() else ("cuda", "xpu", "mtia", third_party_backend())

@@ -8,8 +8,9 @@ from pytest_opprof.record.explain.call_sites import find_sites
 from pytest_opprof.record.explain.functions import profile_functions, profile_lines
 from pytest_opprof.record.explain.holders import find_holders
 from pytest_opprof.record.explain.user_code import UserCode
-from pytest_opprof.record.plan import Plan, Recording
+from pytest_opprof.record.plan import Plan
 from pytest_opprof.record.process_state import manual_gc, torch_threads
+from pytest_opprof.record.recording import Recording
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 from pytest_opprof.record.torch_private.inductor import read_provenance
 from pytest_opprof.record.torch_private.profiler import ProfilerGuard
@@ -23,7 +24,7 @@ _PYTHON_STEPS = 3
 
 
 def fewest_steps(plan: Plan) -> int:
-    return 2 + bool(plan.lines)
+    return 2 + bool(plan.lines) if plan.explain else 1
 
 
 def explain(
@@ -32,31 +33,31 @@ def explain(
     with suppress(OutOfSteps):
         with torch_threads(plan.threads), manual_gc():
             yield from _explain(plan, stepper, recording, guard, code)
-        if recording.leaks:  # with no object frozen, since those could not be searched
-            steps = recording.watched_steps // 2 if recording.later else 2
-            recording.holders = yield from find_holders(stepper, max(steps, 2), code)
+        if recording.later.leaks:  # with no object frozen, since those could not be searched
+            steps = recording.later.watched_steps // 2 if recording.later.trace else 2
+            recording.explained.holders = yield from find_holders(stepper, max(steps, 2), code)
 
 
 def find_files(plan: Plan, stepper: Stepper, recording: Recording, code: UserCode) -> Steps[None]:
     """In place of explaining, since an upgrade of a package would otherwise go unnoticed."""
-    if recording.timing or find_tracer() is None:
+    if recording.timed.timing or find_tracer() is None:
         with suppress(OutOfSteps), torch_threads(plan.threads):
-            recording.files = (yield from profile_functions(stepper, 1, code)).files
+            recording.explained.files = (yield from profile_functions(stepper, 1, code)).files
 
 
 def _explain(
     plan: Plan, stepper: Stepper, recording: Recording, guard: ProfilerGuard, code: UserCode
 ) -> Steps[None]:
-    if len(recording.cycles[-1].events) > plan.active * _MOST_EVENTS_PER_STEP:
+    if len(recording.scheduled.cycles[-1].events) > plan.active * _MOST_EVENTS_PER_STEP:
         recording.notes.append(
             f"lines and modules are not named in a step of over {_MOST_EVENTS_PER_STEP:,} events"
         )
     else:
         # Where steps differ, one alone would lack the operators of the others.
-        steps = recording.watched_steps if recording.later else 1
+        steps = recording.later.watched_steps if recording.later.trace else 1
         steps = int(max(1, min(steps, stepper.left - fewest_steps(plan))))
         try:
-            recording.sites = yield from find_sites(stepper, steps, guard, code)
+            recording.explained.sites = yield from find_sites(stepper, steps, guard, code)
         except OutOfSteps:
             raise
         except Exception as error:  # not all code bears a dispatch mode; a plain step follows
@@ -65,11 +66,11 @@ def _explain(
                 f"the extra steps that find lines and modules raised {type(error).__name__}: "
                 f"{first_line}. perf(explain=False) leaves them out"
             )
-        recording.graph_lines = read_provenance(recording.cycles, code)
-    if recording.timing or find_tracer() is None:  # cProfile would push another profiler out
-        quick = not recording.timing or recording.timing.wall_us[-1] < _SLOW_STEP_US
+        recording.explained.graph_lines = read_provenance(recording.scheduled.cycles, code)
+    if recording.timed.timing or find_tracer() is None:  # cProfile would push another profiler out
+        quick = not recording.timed.timing or recording.timed.timing.wall_us[-1] < _SLOW_STEP_US
         steps = _PYTHON_STEPS if quick and stepper.left > _PYTHON_STEPS else 1
-        recording.python = yield from profile_functions(stepper, steps, code)
-        recording.files = recording.python.files
-    if recording.timing and plan.lines:
-        recording.lines = yield from profile_lines(stepper, plan.lines, code)
+        recording.explained.python = yield from profile_functions(stepper, steps, code)
+        recording.explained.files = recording.explained.python.files
+    if recording.timed.timing and plan.lines:
+        recording.explained.lines = yield from profile_lines(stepper, plan.lines, code)

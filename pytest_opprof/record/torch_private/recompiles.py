@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pytest_opprof.record.plan import Recording
+from pytest_opprof.record.recording import Recording
 from pytest_opprof.record.torch_private.dynamo import (
     compiled_regions,
     describe_frame,
@@ -40,8 +40,8 @@ class RecompileWatch:
             return
         frames = frames_compiled()
         if self._frames is not None and frames > self._frames:
-            self._recording.compiled_at.append(steps_done)
-            reasons = self._recording.recompile_reasons
+            self._recording.compiled.at_steps.append(steps_done)
+            reasons = self._recording.compiled.recompile_reasons
             reasons += map(describe_recompile, last_frames(frames - self._frames))
             del reasons[_MOST_REASONS:]
         self._frames = frames

@@ -1,0 +1,96 @@
+"""What each pass has found. It fills its part as steps run, since they can stop at any time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from pytest_opprof.model.timing import CompileTime, Timing
+from pytest_opprof.traces.events import Trace
+from pytest_opprof.traces.sites import GraphLines, Marked, Place, PythonProfile, PythonTime
+
+OTHER_THREADS = "other threads"
+
+
+@dataclass
+class FirstCall:
+    trace: Trace | None = None  # of all of it, or of its beginning
+    time_us: float | None = None
+
+
+@dataclass
+class Scheduled:
+    cycles: list[Trace] = field(default_factory=list)  # one trace per profiler cycle
+    has_memory: bool = True
+    has_shapes: bool = True
+    has_process_group: bool = False
+
+
+@dataclass
+class Compiled:
+    at_steps: list[int] = field(default_factory=list)  # the measured steps that compiled
+    recompile_reasons: list[str] = field(default_factory=list)
+    beforehand: bool = False
+    time: CompileTime | None = None
+
+
+@dataclass
+class Later:
+    watched_steps: int = 0
+    trace: Trace | None = None  # a longer cycle, taken if steps differ
+    from_step: int = 0
+    may_be_uneven: bool = False  # some of the watched steps were slow
+    leak_check: Trace | None = None  # a cycle without shapes, taken if memory grew
+    leaks: bool = False
+    host_retained_bytes: int | None = None
+    host_leaks: list[tuple[Place, int]] = field(default_factory=list)  # with bytes per step
+
+
+@dataclass
+class Others:
+    """Threads and processes that work beside the steps."""
+
+    trace: Trace | None = None  # of all threads; each step in it lasts until they are idle
+    threads_known: bool = False  # no other thread worked, or the trace holds what they did
+    unseen: str = ""
+    unawaited: bool = False
+
+
+@dataclass
+class Timed:
+    timing: Timing | None = None
+    reference: Timing | None = None  # the other side of a speedup
+    warm_steps: int | None = None  # how many it took to become steady
+    warm_cycles: list[Trace] = field(default_factory=list)  # for a device's time alone
+
+
+@dataclass
+class Explained:
+    sites: Marked | None = None
+    graph_lines: list[GraphLines] = field(default_factory=list)
+    python: PythonProfile | None = None
+    files: set[str] = field(default_factory=set)  # whose code ran in a step
+    holders: list[str] = field(default_factory=list)
+    lines: list[PythonTime] = field(default_factory=list)
+
+
+@dataclass
+class Recording:
+    torch_version: str
+    unmeasured_reason: str | None = None
+    device_absent: bool = False
+    too_few_steps: bool = False
+    device: str = "cpu"
+    device_model: str = ""
+    has_kernels: bool = False
+    lock_name: str = "cpu"
+    threads: int = 1
+    steps: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    first_call: FirstCall = field(default_factory=FirstCall)
+    scheduled: Scheduled = field(default_factory=Scheduled)
+    compiled: Compiled = field(default_factory=Compiled)
+    later: Later = field(default_factory=Later)
+    others: Others = field(default_factory=Others)
+    timed: Timed = field(default_factory=Timed)
+    explained: Explained = field(default_factory=Explained)
