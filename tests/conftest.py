@@ -19,6 +19,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+forked_python.compile_templates_once()
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +34,7 @@ def project(request, pytester, monkeypatch, tmp_path_factory):
         forked_python.install(request.getfixturevalue("fork_server"), monkeypatch.setattr)
     gc.collect()
     gc.freeze()  # or the plugin's own collections would go through all earlier tests' objects
+    monkeypatch.setattr(gc, "get_freeze_count", forked_python.many_frozen)
     # Other plugins are loaded only by the tests that are about them.
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("OPPROF_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))

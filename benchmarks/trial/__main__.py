@@ -30,12 +30,16 @@ def main() -> None:
     parser.add_argument("command", choices=commands, nargs="?", default="run")
     parser.add_argument("folder", type=Path, nargs="?", default=Path("build/trial"))
     parser.add_argument("--device", help="run the short trial for an accelerator, such as cuda")
-    parser.add_argument("--workloads", choices=SETS, default="tuning")
+    parser.add_argument(
+        "--workloads", choices=SETS, help="default: tuning for `record`, else held-out"
+    )
     parser.add_argument("--runs", type=int, default=5, help="of unchanged code, per condition")
+    parser.add_argument("--copies", type=int, default=2, help="of each workload in one run")
     parser.add_argument("--parts", nargs="+", choices=parts.PARTS, default=list(parts.PARTS))
     parser.add_argument("--neighbours", type=int, default=0, help="busy processes beside `record`")
     args = parser.parse_args()
-    trial = parts.Trial(args.folder.resolve(), list(SETS[args.workloads]), args.runs)
+    workloads = SETS[args.workloads or ("tuning" if args.command == "record" else "held-out")]
+    trial = parts.Trial(args.folder.resolve(), list(workloads), args.runs, args.copies)
     if args.command == "record":
         replay.record(trial, args.neighbours)
     elif args.command == "replay":

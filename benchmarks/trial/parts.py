@@ -1,4 +1,4 @@
-"""The trial's conditions. Every opprof run has default settings."""
+"""The trial's conditions. Every opprof run but the fine ones has default settings."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ class Trial:
     folder: Path
     names: list[str]
     runs: int
+    copies: int = 2  # of each workload in one run
 
     @property
     def project(self) -> Path:
@@ -47,31 +48,42 @@ class Trial:
         write_project(self.project, plan, comment="Unchanged code differs in this comment.")
         self.log(gate, condition, plan, run_opprof(self.project, plan, FLAGS[gate], *args))
 
-    def quiet_and_busy(self, gate: str, slowdowns: tuple[float, float]) -> None:
-        """Half of the runs have two busy processes beside them."""
-        self.update("quiet", self.plan(0, 0))
-        for condition, busy in (("quiet", 0), ("busy", 2)):
-            with neighbours(busy):
-                for number in range(self.runs):
-                    self.check(gate, condition, self.plan(0, 0))
-                    if number % 2:
-                        self.check(gate, condition, self.plan(*slowdowns))
+    def repeat(self, gate: str, condition: str, slowdown: float, *args: str) -> None:
+        """Unchanged code `runs` times, and a slowdown after every fifth of those."""
+        for number in range(self.runs):
+            self.check(gate, condition, self.plan(*[0] * self.copies), *args)
+            if number % 5 == 0:
+                self.check(gate, condition, self.plan(*[slowdown] * self.copies), *args)
+
+    def record_baselines(self) -> None:
+        self.update("quiet", self.plan(*[0] * self.copies))
 
 
 def source(trial: Trial) -> None:
-    trial.quiet_and_busy("source", (0.15, 0.25))
+    trial.record_baselines()
+    trial.repeat("source", "quiet", 0.15)
+
+
+def busy(trial: Trial) -> None:
+    trial.record_baselines()
+    with neighbours(2):
+        trial.repeat("source", "busy", 0.15)
+
+
+def fine(trial: Trial) -> None:
+    trial.record_baselines()
+    trial.repeat("source", "tolerance 0.01", 0.03, "-o", "opprof_tolerance=0.01")
 
 
 def samples(trial: Trial) -> None:
-    trial.quiet_and_busy("samples", (0.5, 1.0))
+    trial.record_baselines()
+    trial.repeat("samples", "quiet", 1.0)
 
 
 def ref(trial: Trial) -> None:
     shutil.rmtree(trial.project, ignore_errors=True)
-    commit(write_project(trial.project, trial.plan(0, 0)))
-    for _ in range(max(1, trial.runs // 2)):
-        trial.check("ref", "quiet", trial.plan(0, 0))
-        trial.check("ref", "quiet", trial.plan(0.1, 0.1))
+    commit(write_project(trial.project, trial.plan(*[0] * trial.copies)))
+    trial.repeat("ref", "quiet", 0.1)
 
 
 def xdist(trial: Trial) -> None:
@@ -106,5 +118,5 @@ def speed(trial: Trial) -> None:
 
 
 PARTS: dict[str, Callable[[Trial], None]] = {
-    part.__name__: part for part in (speed, source, ref, samples, xdist, benchmark)
+    part.__name__: part for part in (speed, source, busy, ref, fine, samples, xdist, benchmark)
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, quantiles
+from statistics import fmean, quantiles, variance
 
 # The quantile function behind scipy.stats.t, without that module's second of import time.
 from scipy.special import stdtrit
@@ -72,6 +72,14 @@ def median_score(logs: Sequence[float]) -> Score:
     return Score(middle, _MEDIAN_ERROR_PER_IQR * (high - low) / math.sqrt(len(logs)))
 
 
+def spread_between(scores: Sequence[Score]) -> float:
+    """How far processes differ, beyond what the noise within each explains."""
+    if len(scores) < 2:
+        return 0.0
+    within = fmean(score.error**2 for score in scores)
+    return math.sqrt(max(0.0, variance(score.value for score in scores) - within))
+
+
 def mean_of(scores: Sequence[Score], noise: Noise) -> Estimate:
     return _estimate(_mean(scores), [scores], noise)
 
@@ -92,15 +100,15 @@ def _estimate(value: float, groups: Sequence[Sequence[Score]], noise: Noise) -> 
     between = max(
         (noise.weight * noise.prior**2 + squares) / freedom, squares / max(own_freedom, 1)
     )
-    variance = noise.shared**2
+    squared_error = noise.shared**2
     for group in groups:
         within = fmean(score.error**2 for score in group)
-        variance += max(between, within) / len(group)
+        squared_error += max(between, within) / len(group)
     students_reach = 0.0
     if own_freedom >= 2:
         error = math.sqrt(squares / own_freedom * sum(1 / len(group) for group in groups))
         students_reach = reach(error, own_freedom, _TAIL)
-    return Estimate(value, math.sqrt(variance), freedom, students_reach)
+    return Estimate(value, math.sqrt(squared_error), freedom, students_reach)
 
 
 def reach(error: float, freedom: float, tail: float) -> float:

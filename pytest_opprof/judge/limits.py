@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.model.timing import Pair
 from pytest_opprof.model.units import plural
 
 BASELINE_PROCESSES = 3  # the fewest that have a median and a spread
@@ -12,8 +14,9 @@ _PROCESSES = 4  # the first raises the suspicion, and three must agree with it
 # Pairs are taken until the answer is clear, or until there are this many and the seconds are spent.
 _FEWEST_PAIRS_TO_GIVE_UP = 6
 _MOST_PAIRS = 40  # which narrow the interval to a sixth of one pair's
-_SECONDS = 4.0
-_SECONDS_FOR_A_SUSPECT = 8.0
+# With these, tests at a tolerance of 1%, which often need them all, average under 10 s.
+_SECONDS = 7.0
+_SECONDS_FOR_A_SUSPECT = 12.0
 FEWEST_TO_CONFIRM = 2  # one process can be slow by an accident of its memory layout
 _RUN_ERROR_RATE = 0.10  # of calling no change a change; the tolerance makes real alarms far rarer
 _FEWEST_TESTS = 20  # so that a test run on its own is held to 0.5% too
@@ -41,6 +44,12 @@ def is_last_look(evidence: Evidence, rules: Rules, *, suspect: bool = True) -> b
     out_of_time = spent_s >= (_SECONDS_FOR_A_SUSPECT if suspect else _SECONDS)
     gives_up = out_of_time and taken >= _FEWEST_PAIRS_TO_GIVE_UP and rules.runs is None
     return gives_up or taken >= most_samples(evidence, rules)
+
+
+def are_enough_to_confirm(pairs: Sequence[Pair]) -> bool:
+    """Of both roots. Two can share an accident of layout, so a third is taken if time allows."""
+    are_slow = sum(pair.took_s for pair in pairs) >= _SECONDS
+    return len({pair.root for pair in pairs}) > 1 and (len(pairs) > FEWEST_TO_CONFIRM or are_slow)
 
 
 def tail(rules: Rules, samples: int, *, last: bool) -> float:

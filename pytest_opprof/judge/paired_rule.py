@@ -9,40 +9,60 @@ from statistics import fmean
 
 from pytest_opprof.judge import limits
 from pytest_opprof.judge.comparison import Comparison
-from pytest_opprof.judge.estimators import Estimate, Noise, mean_of, median_score, ratio_score
+from pytest_opprof.judge.estimators import (
+    Estimate,
+    Noise,
+    Score,
+    mean_of,
+    median_score,
+    ratio_score,
+    spread_between,
+)
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Verdict
-from pytest_opprof.judge.rule import classify, paying_for_looks
+from pytest_opprof.judge.rule import Interval, classify, paying_for_looks
 from pytest_opprof.model.timing import Pair, median_us, steps_us
 from pytest_opprof.model.units import format_us, plural
 
-# Nine in ten of the trial's pairs of equal code differ by less than 3%, and a few by far more.
+# Where the estimate of the noise between pairs starts: memory layout makes them differ by 2% or more
+# on a shared Xeon. It counts as five pairs, so that real ones soon outweigh it.
 PAIR_NOISE = Noise(prior=0.025, weight=5)
 _DEVICE_NOISE = Noise(prior=0.005, weight=5)  # a recorded V100's steps differ by 0.14%
+# To pass a test, no more than this share of the tolerance is assumed, or one pair never could.
+_ASSUMED_SHARE = 0.25
 _SLOWER_OUTSIDE = 2  # a shared core's fastest rounds seldom fall this far behind
 
-
-_FEWEST_TURNS = 6
+_FEWEST_TURNS = 6  # of a slow step
 _TURNS = 12  # fewer say too little about their own spread
-_MOST_TURNS = 200
-_TURNS_LIMIT_S = 0.5  # of steps, on the slower side
-_SHARE_OF_TOLERANCE = 0.25
+# Setting a pair up costs about as much as 30 short turns, so past this a new pair tells more.
+_MOST_TURNS = 80
+_TURNS_LIMIT_S = 0.2  # of steps, on the slower side
 
 
 def estimate_pairs(pairs: Sequence[Pair], metric: str, limit: float) -> Estimate:
+    """error² = (between pairs² + 1.57 * between turns² / turns) / pairs"""
     scores = [ratio_score(pair, metric) for pair in pairs]
     noise = _DEVICE_NOISE if metric == "time_us" and pairs[0].new.device_us else PAIR_NOISE
     if abs(fmean(score.value for score in scores)) <= limit:
-        noise = replace(noise, prior=min(noise.prior, _SHARE_OF_TOLERANCE * limit))
+        noise = replace(noise, prior=min(noise.prior, _ASSUMED_SHARE * limit))
     return mean_of(scores, noise)
 
 
-def has_enough_turns(limit: float, ratios: Sequence[float], spent_s: float) -> bool:
+def has_enough_turns(
+    limit: float, earlier: Sequence[Score], ratios: Sequence[float], spent_s: float
+) -> bool:
+    """More turns help until their noise is below that between pairs, or below what matters."""
     if len(ratios) < _FEWEST_TURNS:
         return False
     if spent_s > _TURNS_LIMIT_S or len(ratios) >= _MOST_TURNS:
         return True
-    return len(ratios) >= _TURNS and median_score(ratios).error < 0.14 * limit
+    if len(ratios) < _TURNS:
+        return False
+    score, assumed = median_score(ratios), _ASSUMED_SHARE * limit
+    plainly_within = score.error < assumed and abs(score.value) < limit / 2
+    if plainly_within and not earlier:
+        return True
+    return score.error < max(spread_between(earlier), assumed) / 2
 
 
 def compare_pairs(
@@ -53,13 +73,14 @@ def compare_pairs(
     estimate = estimate_pairs(pairs, metric, limit)
     last = limits.is_last_look(evidence, rules, suspect=estimate.value > limit / 2)
     interval = paying_for_looks(estimate, limit, limits.tail(rules, taken, last=last))
+    interval = _taking_in_each_root(interval, pairs, metric)
     new, old = [pair.new for pair in pairs], [pair.old for pair in pairs]
     # Turns cancel the machine's state and two medians do not, so the ratio gives the old time.
     baseline_us = median_us(new, metric) / math.exp(estimate.value)
     found = Comparison(metric, tolerance, estimate.value, interval, new, old, baseline_us)
 
     answer = classify(interval, limit)
-    is_confirmed = last or len({pair.root for pair in pairs}) > 1
+    is_confirmed = last or limits.are_enough_to_confirm(pairs)
     confirmed = f", {limits.confirmation(taken, 'pair', 'pairs')}"
     if answer == "regressed" and is_confirmed:
         return replace(found, verdict=answer, remark=confirmed)
@@ -79,6 +100,15 @@ def compare_pairs(
         f"{tolerance:.0%}. Try a quieter machine, a higher --opprof-runs or a wider tolerance"
     )
     return replace(found, verdict="inconclusive", remark=remark, open=not last)
+
+
+def _taking_in_each_root(interval: Interval, pairs: Sequence[Pair], metric: str) -> Interval:
+    """Forks of one root can share an accident of layout, which no number of them averages out."""
+    means = [
+        fmean(ratio_score(pair, metric).value for pair in pairs if pair.root == root)
+        for root in {pair.root for pair in pairs}
+    ]
+    return Interval(min(interval.low, *means), max(interval.high, *means))
 
 
 def _unless_slower_outside(evidence: Evidence, found: Comparison) -> Comparison:

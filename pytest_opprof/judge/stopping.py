@@ -11,10 +11,12 @@ from typing import NamedTuple
 from pytest_opprof.judge import limits
 from pytest_opprof.judge.checks import Assessment, assess, is_outdated, must_store, time_tolerance
 from pytest_opprof.judge.compile_rule import can_pair_compiles, wants_cold_compile
+from pytest_opprof.judge.estimators import ratio_score
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.paired_rule import has_enough_turns
 from pytest_opprof.judge.recounts import FEWEST_RECOUNTS
 from pytest_opprof.judge.result import Verdict
+from pytest_opprof.judge.work_gate import same_work
 from pytest_opprof.model.metrics import COUNTS
 
 _NOT_BY_KERNELS = ("graph_nodes", "recompiles", "compile_us", "first_call_us")
@@ -45,7 +47,8 @@ TurnRule = Callable[[Sequence[float], float], bool]
 
 def turn_rule(evidence: Evidence, rules: Rules) -> TurnRule:
     tolerance = time_tolerance(evidence, rules, "time_us") or _USUAL_TOLERANCE
-    return functools.partial(has_enough_turns, math.log1p(tolerance))
+    earlier = [ratio_score(pair, "wall_us") for pair in evidence.pairs]
+    return functools.partial(has_enough_turns, math.log1p(tolerance), earlier)
 
 
 def next_sample(evidence: Evidence, rules: Rules) -> Need | None:
@@ -87,7 +90,7 @@ def _next_timing(evidence: Evidence, rules: Rules, found: Assessment) -> Need | 
         # An accelerator's times are steady and its memory is scarce, so stored samples screen.
         screened = alone[0].device_us and found.times
         if not screened or any(time.open or time.verdict != "unchanged" for time in found.times):
-            return Need(Take.PAIR, counts=not evidence.old_code_is_exact)
+            return Need(Take.PAIR, counts=_doubts_old_work(evidence))
 
     failed = _fails(worst, rules)
     unexplained = worst == "regressed" and len(evidence.pairs) == 1 and not evidence.old_record
@@ -105,6 +108,13 @@ def _next_timing(evidence: Evidence, rules: Rules, found: Assessment) -> Need | 
     if not failed and len(alone) < wanted and must_store(evidence, rules, found.times):
         return Need(Take.ALONE, len(alone))
     return None
+
+
+def _doubts_old_work(evidence: Evidence) -> bool:
+    """Whether the old side may do other work than the baseline holds."""
+    baseline = evidence.baseline
+    as_stored = baseline and same_work(baseline.work, evidence.record.work)
+    return not (evidence.old_code_is_exact and as_stored)
 
 
 def _further_pair(evidence: Evidence, found: Assessment) -> Need:
@@ -125,7 +135,7 @@ def _next_count(evidence: Evidence, rules: Rules, found: Assessment) -> Need | N
     if settled or not any(check.open for check in counts):
         return None
     root = len(evidence.recounts) % FEWEST_RECOUNTS
-    return Need(Take.RECOUNT, root + 1, root)
+    return Need(Take.RECOUNT, root=root)
 
 
 def _next_compile(evidence: Evidence, rules: Rules, found: Assessment) -> Need | None:

@@ -132,10 +132,11 @@ class Pacer:
         return [timer.rounds[first:count] for timer in self.timers]
 
     def steps_until_steady(self) -> int:
+        """Where the slow beginning ended, as far as the rounds show it."""
         rounds = self.timers[0].rounds
         steady_us = median(one.net_us for one in self.kept()[0])
-        slow = (one for one in rounds[: self._first_kept] if one.wall_us > _DRIFT * steady_us)
-        return max((one.steps_done for one in slow), default=rounds[0].steps_done) + 1
+        steady = (one.steps_done for one in rounds if one.net_us <= _DRIFT * steady_us)
+        return next(steady, rounds[-1].steps_done)
 
     def _stopwatch(self) -> Callable[[], float]:
         wall_ns, highest = self.timers[0].clock.wall_ns, self.timers[0].ranks.highest

@@ -21,6 +21,10 @@ from pytest_opprof.replicas.protocol import Start
 from pytest_opprof.run.startup import note_startup, starting_variables
 
 _EXTENSIONS_VARIABLE = "TORCH_EXTENSIONS_DIR"
+# glibc's small-block caches keep a freed tensor from merging with its padding, so some processes
+# cycle through twice as much memory as others. This can be set only as a process starts, so it
+# suits pairs alone, where both sides are replicas.
+_REUSE_FREED_BLOCKS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 
 
 def describe_interpreter(config: pytest.Config) -> Interpreter:
@@ -38,13 +42,18 @@ def as_interpreter(cwd: Path, variables: Mapping[str, str], sys_path: Sequence[s
     return Interpreter(sys.executable, cwd, tuple(sorted(env)), tuple(sys_path))
 
 
+def for_pairs(interpreter: Interpreter) -> Interpreter:
+    env = {"GLIBC_TUNABLES": _REUSE_FREED_BLOCKS, **dict(interpreter.env)}
+    return interpreter._replace(env=tuple(sorted(env.items())))
+
+
 def launch_in(interpreter: Interpreter, start: Start) -> Launch:
     return Launch(interpreter.python, interpreter.cwd, dict(interpreter.env), start, interpreter)
 
 
-def describe_launch(
+def describe_start(
     config: pytest.Config, settings: Settings, items: Sequence[pytest.Item]
-) -> Launch:
+) -> Start:
     seed = getattr(config.option, "randomly_seed", None)
     # Spelt out, since old code may be from before the project's configuration had them.
     plugin = config.pluginmanager.get_name(sys.modules["pytest_opprof.plugin"])
@@ -53,14 +62,12 @@ def describe_launch(
     if settings.benchmarks:
         switches = (f"benchmark_{name}" for name in ("only", "skip", "disable", "enable"))
         options |= {name: config.getoption(name, None) for name in switches}
-    interpreter = describe_interpreter(config)
-    start = Start(
+    return Start(
         args=[*own_args, *map(os.fspath, config.invocation_params.args)],
-        sys_path=list(interpreter.sys_path),
+        sys_path=note_startup(config).sys_path,
         files=sorted({str(item.path) for item in items}),
         options=options,
     )
-    return launch_in(interpreter, start)
 
 
 def start_afresh(launch: Launch, variables: Mapping[str, str]) -> Launch:

@@ -112,6 +112,8 @@ class Pool:
 
     def preload_compiler(self) -> None:
         """Once in each root, instead of in every replica that makes an optimizer."""
+        if self._with_compiler:
+            return
         self._with_compiler = True
         for key, root in self._roots.items():
             if root:
@@ -132,6 +134,7 @@ class Pool:
 
     def start(self, seats: Sequence[Seat], timeout_s: float) -> None:
         """Starts those that are missing, and waits, so that none starts up while another times."""
+        self.wait_for_roots()
         failed_before = self._failed_starts.copy()
 
         def may_try(launch: Launch) -> bool:

@@ -1,7 +1,7 @@
 """What pytest and its further processes say to each other, a line of JSON at a time.
 
 A process goes through up to three stages. `Import` makes it a root, `Start` has it collect the
-tests, and `Run` makes it a replica. At the first two, it can be asked to `Fork` instead of going on.
+tests, and `Run` makes it a replica. At the first two, it can `Fork` instead of going on.
 """
 
 from __future__ import annotations

@@ -31,4 +31,5 @@ class Measured(Struct):
     files: list[str] = []  # whose code ran in a step
     definitions: list[Definition] = []
     lacks_kernel_lines: bool = False  # which a compilation that tracks them would give
+    imported_compiler: bool = False
     compile_cache: str = ""  # the folder of Inductor's, if it generated kernels

@@ -24,6 +24,7 @@ class PendingVerdict:
     old_side: Side | None = None
     find_commit: Callable[[], str | None] = lambda: None  # that recorded the baseline
     old_measured: Measured | None = None  # the last that the old side profiled
+    old_warm_steps: int | None = None
     timelines: Sequence[tuple[str, bytes]] = ()  # labelled, if not just this process's own
 
     def request(
@@ -38,7 +39,7 @@ class PendingVerdict:
             None if self.measured.fell_to_cpu and profiles else conditions.device,
             conditions.threads,
             conditions.cold_cache,
-            (old.warm_steps if old else None) if old_side else self.measured.warm_steps,
+            self.old_warm_steps if old_side else self.measured.warm_steps,
             wanted,
             bool(record.samples) and is_uneven(record.samples),
         )

@@ -27,6 +27,7 @@ from pytest_opprof.model.work import Count, Frame, Row, Work
 from pytest_opprof.record.plan import Plan
 from pytest_opprof.record.recorder import empty_recording
 from pytest_opprof.record.recording import OTHER_THREADS, Recording
+from pytest_opprof.record.torch_private.dynamo import dynamo_utils
 from pytest_opprof.record.torch_private.inductor import can_track_lines, find_usual_cache
 from pytest_opprof.run.measured import Measured
 from pytest_opprof.traces.events import Trace
@@ -54,6 +55,7 @@ def from_recording(
         recording.device_absent,
         recording.too_few_steps,
     )
+    measured.imported_compiler = dynamo_utils() is not None
     measured.fell_to_cpu = plan.device is None and recording.device == "cpu"
     measured.files = [file.encode(errors="replace").decode() for file in recording.explained.files]
     if python := recording.explained.python:

@@ -26,6 +26,7 @@ def from_this_side(pending: PendingVerdict, done: Done) -> Sample:
         reason = done.lost or f"in a replica {reason}"
         return Sample(failure=Failure("this side", f"{reason}. perf(runs=1) does without replicas"))
     (timing,) = measured.record.samples
+    pending.measured.warm_steps = _fewest(pending.measured.warm_steps, measured.warm_steps)
     if measured.from_file and measured.record.samples == pending.measured.record.samples:
         return Sample(alone=timing, same_file=True)
     speedup = Pair(timing, measured.reference) if measured.reference else None
@@ -72,6 +73,7 @@ def from_old_side(
     )
     if mismatch and not (is_hardware or work_varies):
         return Sample(failure=Failure("old side", mismatch))
+    pending.old_warm_steps = _fewest(pending.old_warm_steps, measured.warm_steps)
     if Pass.COUNTS in run.passes:
         pending.old_measured = measured
     record = measured.record
@@ -108,6 +110,11 @@ def from_both_sides(pending: PendingVerdict, this: Done, old: Done, run: Run, ro
     # A side that was left without turns has no time either, which is not its fault.
     ours_failed_first = (this.lost or this.failure) and not (old.lost or old.failure or old.leak)
     return ours if theirs.alone or (ours_failed_first and not theirs.missing) else theirs
+
+
+def _fewest(*warm_steps: int | None) -> int | None:
+    """A process that profiled its first steps cannot tell how early they became steady."""
+    return min(filter(None, warm_steps), default=None)
 
 
 def _other_work(evidence: Evidence, old: Measured) -> str | None:

@@ -60,7 +60,8 @@ class Sampler:
     test: str
     measurements: Sequence[PendingVerdict]
     pool: Pool
-    this_side: Launch
+    alone: Launch  # as pytest was started, for samples that are stored or held to stored ones
+    this_side: Launch  # as an old side is started
     launch: Callable[[Side], Launch]  # raises CannotRun
     defaults: dict[str, Any]  # for the marker's arguments
     timeout_s: float
@@ -75,6 +76,8 @@ class Sampler:
             if (need := next_sample(pending.evidence, pending.rules))
         ]:
             first, need = needs[0]
+            if first.measured.imported_compiler:
+                self.pool.preload_compiler()
             if need.take is Take.ALONE:  # one run of the test serves all that need this process
                 group = [pending for pending, other in needs if other == need]
                 for pending, sample in zip(group, self._time_alone(group, need), strict=True):
@@ -102,7 +105,7 @@ class Sampler:
     def _time_alone(self, group: Sequence[PendingVerdict], need: Need) -> list[Sample]:
         self.say(f"timing in process {need.number + 1}")
         run = replace(self._request(group, TIME), shift_heap=True)
-        done = self._ask(Seat(self.this_side, f"alone {need.number}", need.root), run, group[0])
+        done = self._ask(Seat(self.alone, f"alone {need.number}", need.root), run, group[0])
         return [from_this_side(pending, done) for pending in group]
 
     def _time_pair(self, pending: PendingVerdict, need: Need) -> Sample:
@@ -138,7 +141,7 @@ class Sampler:
 
     def _recount(self, pending: PendingVerdict, need: Need) -> Sample:
         self.say("counting again in another process")
-        seat = Seat(self.this_side, f"alone {need.number}", need.root)
+        seat = Seat(self.this_side, "counting", need.root)
         measured, _ = find_measured(
             pending, self._ask(seat, self._request([pending], ALL_WORK), pending)
         )

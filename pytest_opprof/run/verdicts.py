@@ -23,7 +23,7 @@ from pytest_opprof.oldcode.installed import Packages, find_copies, find_stale_fi
 from pytest_opprof.oldcode.side import Side
 from pytest_opprof.options import Settings, show_path
 from pytest_opprof.record.explain.user_code import UserCode
-from pytest_opprof.replicas.launch import describe_launch
+from pytest_opprof.replicas.launch import describe_interpreter, describe_start, for_pairs, launch_in
 from pytest_opprof.replicas.pool import Launch, Pool
 from pytest_opprof.replicas.sides import CannotRun, Sides
 from pytest_opprof.report.message import update_command
@@ -67,7 +67,10 @@ class Verdicts:
         self._job = find_launch()
         items = list(filter(is_perf_test, session.items)) or session.items
         self.tests = len(items)
-        self.launch = describe_launch(self._config, settings, items)
+        interpreter = describe_interpreter(self._config)
+        start = describe_start(self._config, settings, items)
+        self.alone = launch_in(interpreter, start)
+        self.this_side = launch_in(for_pairs(interpreter), start)
         project = baselines.project()
         if project and not self._config.rootpath.resolve().is_relative_to(project.root):
             project = None  # this worker is on another host
@@ -90,7 +93,7 @@ class Verdicts:
         self.code = UserCode(self._config.rootpath, sources)
 
     def launch_of(self, side: Side) -> Launch:
-        return self._sides.launch(side, self.launch, self._config.rootpath)
+        return self._sides.launch(side, self.this_side, self._config.rootpath)
 
     def open(
         self, item: pytest.Item, measurer: Measurer, unmeasured_reason: str | None

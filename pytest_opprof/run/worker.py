@@ -13,7 +13,7 @@ import pytest
 from pytest_opprof.fixture import MEASURERS
 from pytest_opprof.marker import is_perf_test
 from pytest_opprof.options import Settings
-from pytest_opprof.replicas.launch import describe_interpreter
+from pytest_opprof.replicas.launch import describe_interpreter, for_pairs
 from pytest_opprof.replicas.pool import Pool
 from pytest_opprof.run.baseline_server import Baselines
 from pytest_opprof.run.launcher import find_launch
@@ -100,7 +100,8 @@ class WorkerPlugin:
         times = settings.runs != 1 and not (settings.work_only or find_launch())
         likely = settings.paired or (times and (settings.update or compares_code))
         if likely and not (has_workers or config.option.collectonly):
-            self._pool.start_root_early(describe_interpreter(config))
+            interpreter = describe_interpreter(config)
+            self._pool.start_root_early(interpreter if settings.update else for_pairs(interpreter))
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:

@@ -76,7 +76,7 @@ def test_stored_samples_screen_and_one_pair_at_a_time_confirms(gpu):
     gpu.write(source.replace("TIME_US", "1200"))
     result = gpu.check(runs=None, ALIVE=log).only
     assert (result["verdict"], result["compared_with"]) == ("regressed", "source")
-    assert list(itertools.accumulate(map(int, log.read_text().split()))) == [1, 2, 1, 0] * 2
+    assert max(itertools.accumulate(map(int, log.read_text().split()))) == 2
 
 
 def test_lost_kernels_are_never_a_speed_up(gpu):

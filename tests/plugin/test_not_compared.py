@@ -189,10 +189,10 @@ def test_an_update_of_one_measurement_leaves_its_siblings_reference_alone(projec
     project.write(source.format(side=4, time_us=1000))
     project.update()
     first = project.commit()
-    project.write(source.format(side=8, time_us=1040))
+    project.write(source.format(side=8, time_us=1070))
     assert [result["stored"] for result in project.update(runs=2).results] == [False, True]
     project.commit()
-    project.write(source.format(side=8, time_us=1130))
+    project.write(source.format(side=8, time_us=1170))
     result = project.check(runs=2).results[0]
     assert (result["verdict"], result["baseline_commit"]) == ("regressed", first)
 

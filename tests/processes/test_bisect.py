@@ -5,9 +5,9 @@ import sys
 import tempfile
 
 import pytest
-from pytest_opprof.history.bisect.pytest_runs import Runs
 
 from pytest_opprof.cli import main
+from pytest_opprof.history.bisect.answers import Answers
 
 TEST = """
     import library
@@ -65,7 +65,7 @@ def test_it_resumes_steps_over_a_broken_commit_and_touches_nothing(repository, m
     repository.write("raise SystemExit('the work tree must not run')", "src/library/__init__.py")
     before = files(repository)
 
-    answer, asked = Runs.answer, []
+    answer, asked = Answers.answer, []
 
     def interrupted_once(self, question, limit_s):
         asked.append(question)
@@ -73,7 +73,7 @@ def test_it_resumes_steps_over_a_broken_commit_and_touches_nothing(repository, m
             raise KeyboardInterrupt
         return answer(self, question, limit_s)
 
-    monkeypatch.setattr(Runs, "answer", interrupted_once)
+    monkeypatch.setattr(Answers, "answer", interrupted_once)
     arguments = ("--", f"{repository.path}/test_it.py", "--opprof-runs=2")
     assert bisect(repository, good, *arguments) == (130, None)
     status, found = bisect(repository, good, *arguments)

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from project import STEP
 
+from pytest_opprof.replicas.free_memory import available_bytes
 from pytest_opprof.replicas.lock import DeviceLock
-from pytest_opprof.replicas.pool import available_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sends signals, and reads /proc")
 OUTPUTS = ("results.json", "out.md", "reports/opprof.html")

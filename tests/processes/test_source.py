@@ -162,8 +162,9 @@ def test_each_baseline_has_its_own_commit_under_xdist_and_few_are_alive(project,
     source = """
         import atexit
         def note(change): open(os.environ["ALIVE"], "a").write(f"{change} ")
-        if IN_REPLICA: note(1), atexit.register(note, -1)
-
+        @pytest.fixture(scope="session", autouse=True)
+        def model():
+            if IN_REPLICA: note(1), atexit.register(note, -1)
         @pytest.mark.parametrize("number", range(3))
         def test_step(opprof, number): opprof(spend, 1000)
     """

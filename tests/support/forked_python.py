@@ -20,6 +20,8 @@ import threading
 import traceback
 import weakref
 
+import jinja2
+
 _PRELOADED = (
     *("torch", "torch._dynamo", "scipy.special", "jinja2", "pytest"),
     *(f"pytest_opprof.run.{name}" for name in ("registration", "session")),
@@ -93,6 +95,11 @@ class _Forked:
         return _NUMBER.unpack(self._link.recv(_NUMBER.size, socket.MSG_WAITALL))[0]
 
 
+def many_frozen():
+    """Stands in for gc.get_freeze_count, which goes through every frozen object."""
+    return 1_000_000
+
+
 def _serve(listener):
     for name in _PRELOADED:
         importlib.import_module(name)
@@ -101,6 +108,7 @@ def _serve(listener):
         finalizer.atexit = False
     _compile_templates()
     gc.freeze()  # or each fork would copy all of torch's objects as it collects garbage
+    gc.get_freeze_count = many_frozen
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as link:
@@ -110,7 +118,20 @@ def _serve(listener):
                 _supervise(link)
 
 
+def compile_templates_once():
+    """The report keeps its templates by home folder, and each test has its own."""
+    compile_afresh, compiled = jinja2.Environment.compile, {}
+
+    def compile_once(environment, source, *args):
+        if source not in compiled:
+            compiled[source] = compile_afresh(environment, source, *args)
+        return compiled[source]
+
+    jinja2.Environment.compile = compile_once
+
+
 def _compile_templates():
+    compile_templates_once()
     html = sys.modules["pytest_opprof.report.html"]
     templates = html.template_environment(html.HomeHider())
     for name in templates.list_templates(["j2"]):

@@ -2,14 +2,17 @@
 
 import random
 
+from msgspec.structs import replace
+
 from pytest_opprof.judge.evidence import Evidence, Rules, Sample
-from pytest_opprof.judge.stopping import next_sample
+from pytest_opprof.judge.stopping import Take, next_sample
 from pytest_opprof.judge.verdict import decide
 from pytest_opprof.model.record import Conditions, Environment, Record
 from pytest_opprof.model.timing import PROBE, Pair, Timing
 from pytest_opprof.model.work import Count, Work
 
 ROUNDS = 12
+PAIR_S = 1.0
 
 
 class Machine:
@@ -31,8 +34,8 @@ class Machine:
 
     def pairs(self, *new_us):
         """Against old code of 1 ms. The last time repeats."""
-        times_us = [*new_us, *new_us[-1:] * 6]
-        return [Pair(self.sample(time_us), self.sample(1000)) for time_us in times_us]
+        times_us = [*new_us, *new_us[-1:] * 12]
+        return [Pair(self.sample(us), self.sample(1000), took_s=PAIR_S) for us in times_us]
 
 
 def record(samples, **counts):
@@ -51,7 +54,9 @@ def judge(old, new, pairs=(), rules=None, **evidence):
     )
     rules, pairs = rules or Rules(), iter(pairs)
     while need := next_sample(evidence, rules):
-        given = next(pairs) if need.paired else new[need.number]
+        given = next(pairs) if need.take is Take.PAIR else new[need.number]
+        if isinstance(given, Pair):
+            given = replace(given, root=need.root, pid=need.number)
         field = {Pair: "pair", Timing: "alone"}.get(type(given), "failure")
         evidence = evidence.add(Sample(**{field: given}))
     result = (decision := decide(evidence, rules)).result

@@ -21,7 +21,7 @@ from pytest_opprof.oldcode.project import scan_project
 from pytest_opprof.oldcode.side import Side
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.plan import ALL_WORK, TIME
-from pytest_opprof.replicas.launch import as_interpreter, launch_in
+from pytest_opprof.replicas.launch import as_interpreter, for_pairs, launch_in
 from pytest_opprof.replicas.lock import DeviceLock
 from pytest_opprof.replicas.pool import Launch, Pool, Seat
 from pytest_opprof.replicas.protocol import Done, Run, Start, Suite
@@ -44,8 +44,9 @@ class Answers:
         self._pool = Pool()
         self._lock = DeviceLock(lambda phase: None)
         # As under `python -m pytest`, the first entry is the current folder.
-        sys_path = [str(cwd), *sys.path[1:]]
-        interpreter = as_interpreter(cwd, own_environment(), sys_path)
+        given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        sys_path = list(dict.fromkeys([str(cwd), *map(os.path.abspath, given), *sys.path[1:]]))
+        interpreter = for_pairs(as_interpreter(cwd, own_environment(), sys_path))
         self._pool.start_root_early(interpreter)
         start = Start(["-p", "opprof", *arguments], sys_path, files=None, describe=True)
         self._launches: dict[tuple[str, ...] | None, Launch] = {None: launch_in(interpreter, start)}
@@ -120,6 +121,7 @@ class Answers:
             test,
             measurements,
             self._pool,
+            seat.launch,
             seat.launch,
             lambda side: self._launch(question, side.commit, answer.rootdir),
             suite.defaults,

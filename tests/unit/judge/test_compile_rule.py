@@ -5,7 +5,7 @@ from machines import Machine
 from msgspec.structs import replace
 
 from pytest_opprof.judge.evidence import Evidence, Failure, Rules, Sample
-from pytest_opprof.judge.stopping import next_sample
+from pytest_opprof.judge.stopping import Take, next_sample
 from pytest_opprof.judge.verdict import decide
 from pytest_opprof.model.record import Conditions, Environment, Record
 from pytest_opprof.model.timing import CompileTime
@@ -31,12 +31,13 @@ def run(times_s, *, stored_s=(1,), rules=None, **fields):
     evidence = Evidence(test="t", record=record(), baseline=baseline, **fields)
     rules, taken = Rules(compile_time=True, **rules or {}), 0
     while need := next_sample(evidence, rules):
-        if not need.cold_compile:
-            sample = Sample(pair=PAIR) if need.paired else Sample(alone=PAIR.new)
+        paired = need.take in (Take.PAIR, Take.COLD_COMPILE_PAIR)
+        if need.take in (Take.PAIR, Take.ALONE):
+            sample = Sample(pair=PAIR) if paired else Sample(alone=PAIR.new)
         elif (time_s := times_s[min((taken := taken + 1), len(times_s)) - 1]) is None:
             sample = Sample(compile_failure="it crashed")
         else:
-            sample = Sample(cold_compiles=[seconds(time_s), *[seconds(1)] * need.paired])
+            sample = Sample(cold_compiles=[seconds(time_s), *[seconds(1)] * paired])
         evidence = evidence.add(sample)
     return decide(evidence, rules), taken
 

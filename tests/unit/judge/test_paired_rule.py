@@ -28,19 +28,39 @@ def test_intervals_cover_as_often_as_they_claim(spread, time_us, claim):
     [
         ([1000], "unchanged", 1),
         ([1300, 1000], "unchanged", 2),
-        ([1070], "unchanged", 4),
-        ([1095], "inconclusive", 6),
-        ([1110], "regressed", 6),
-        ([1250], "regressed", 3),
-        ([1300, 1300, 1000], "inconclusive", 6),
-        ([700], "improved", 3),
+        ([1070], "unchanged", 3),
+        ([1099], "inconclusive", 12),
+        ([1125], "regressed", 4),
+        ([1250], "regressed", 4),
+        ([1150, 1150, 1000], "unchanged", 7),
+        ([700], "improved", 4),
     ],
 )
 def test_pairs_are_taken_until_the_answer_is_clear(times_us, expected, pairs):
-    found = result(STEADY.pairs(*times_us))
-    assert (found.verdict, found.processes) == (expected, 1 + (pairs + 1) // 2)
+    found = result(Machine(spread=0, jitter=0.005).pairs(*times_us))
+    assert (found.verdict, found.processes) == (expected, 1 + pairs)
     assert len(found.samples_us) == max(1, pairs - 1)
     assert found.change == pytest.approx(found.time_us / found.baseline_us - 1)
+
+
+@pytest.mark.parametrize(("time_us", "expected"), [(1000, "unchanged"), (1030, "regressed")])
+def test_no_assumed_noise_hides_a_small_change_on_a_steady_machine(time_us, expected):
+    rules = Rules(tolerances={"time_us": 0.01})
+    assert result(STEADY.pairs(time_us), rules=rules).verdict == expected
+
+
+def test_what_only_one_root_shows_does_not_fail():
+    pairs = STEADY.pairs(1050, *[1050, 1008] * 6)
+    assert not result(pairs, rules=Rules(tolerances={"time_us": 0.01})).fails
+
+
+def test_the_printed_interval_gives_the_verdict():
+    machine = Machine(spread=0.04, jitter=0.1)
+    for time_us in range(800, 1300, 5):
+        found = result(machine.pairs(time_us))
+        low, high = found.change_interval
+        assert (found.verdict == "regressed") == (low > 0.1)
+        assert (found.verdict in ("unchanged", "improved")) == (high <= 0.1)
 
 
 def test_a_paired_run_has_half_the_tolerance():

@@ -8,8 +8,10 @@ from project import STEP
 from pytest_opprof.baselines.format import decode
 from pytest_opprof.oldcode import project as project_files
 from pytest_opprof.oldcode.baseline_code import CodeFinder
+from pytest_opprof.oldcode.cache import SNAPSHOTS, load_snapshot
 from pytest_opprof.oldcode.checkout import supply_checkout
 from pytest_opprof.oldcode.installed import find_copies, stale_copy_notes
+from pytest_opprof.oldcode.unpacking import SharedFiles
 from pytest_opprof.options import read_settings
 
 
@@ -79,14 +81,17 @@ def test_a_shallow_clone_knows_equal_code_but_has_no_commit(recorded):
 
 def test_commits_that_differ_in_prose_or_baselines_share_an_old_side(recorded):
     recorded.commit()
-    edit(recorded, "later.py")
-    first = find(recorded)
-    (recorded.path / "later.py").unlink()
     edit(recorded, "README.md")
-    recorded.update(SLOW=2)
+    recorded.update("--opprof-machine=other")
     recorded.commit()
     edit(recorded, "later.py")
-    assert (find(recorded).key, find(recorded).commit != first.commit) == (first.key, True)
+    config = recorded.pytester.parseconfigure("-p", "opprof")
+    finder = CodeFinder(config, read_settings(config))
+    first, second = (
+        finder.find(file, decode(file.read_bytes()).measurements[0].slot)
+        for file in recorded.path.glob("baselines/*/*/*.json")
+    )
+    assert (first.side, first.commit != second.commit) == (second.side, True)
 
 
 def test_changed_native_source_rules_the_old_code_out(recorded):
@@ -114,12 +119,14 @@ def test_a_snapshot_keeps_only_source_that_git_lacks(project, tmp_path, has_git)
     for name in ("model.py", "lib/later.py"):
         edit(project, name)
 
-    snapshot = find(project).snapshot
+    snapshot = load_snapshot(
+        project.path / ".pytest_cache/d" / SNAPSHOTS, find(project).side.snapshot
+    )
     assert ("kept.py" in snapshot.changed) == (not has_git)
     assert not [path for path in snapshot.changed if path.startswith(("env", "weights"))]
-    snapshot.unpack(project.path, tmp_path / "old")
+    snapshot.unpack(project.path, tmp_path / "old", SharedFiles())
     files = project_files.scan_project(project.path).files
-    supply_checkout(project.path, tmp_path / "old", files, (), {})
+    supply_checkout(project.path, tmp_path / "old", files, (), {}, SharedFiles())
     assert (tmp_path / "old/model.py").read_text() == before
     names = ("kept.py", "lib/new.py", "weights.pt", "gone.py", "lib/later.py")
     assert [name for name in names if (tmp_path / "old" / name).exists()] == list(names[:3])
