@@ -49,7 +49,7 @@ class BaselineCode(Struct, kw_only=True):
     unavailable: str | None = None  # why it cannot run, and the cure
     commit: str | None = None
     side: Side = Side()  # one for all commits of equal code, so that its processes serve them all
-    exact: bool = False  # its files are the very ones that were measured
+    exact: bool = False  # the files that ran are known to be the ones that were measured
     edited: str | None = None  # a file that differs between what was measured and the commit
     changed_at_s: float = math.inf  # when the baseline was committed
 
@@ -138,7 +138,7 @@ class CodeFinder:
             lacking = f"{edited} was edited between the update and its commit"
             cure = f"Check that the edit is not slower, then {RECORD_AGAIN}"
             return BaselineCode(unavailable=f"{lacking}. {cure}", edited=edited)
-        return replace(code, edited=edited)
+        return replace(code, edited=edited, exact=bool(record.sources) and not edited)
 
     @property
     def _files(self) -> Listing:

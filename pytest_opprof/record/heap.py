@@ -18,6 +18,8 @@ __tracebackhide__ = True
 _SUSPICIOUS_BYTES = 16 << 10  # per step: a quarter of what fails a test
 _FRAMES = 25  # to get from a library's allocation back to the user's line
 _MOST_PLACES = 3
+# Tracing makes a Python loop over numbers 40 times as slow. Such a step gets only a short look.
+_AFFORDABLE_SLOWDOWN, _AFFORDABLE_US, _FEWEST_READINGS = 10, 100_000, 3
 _NATIVE_THREADS_S = 0.01  # a scheduler's time slice, in which they can take Python's lock
 
 
@@ -25,6 +27,8 @@ class HeapWatch:
     """A quick look, which cannot tell a leak from a buffer that is filling."""
 
     def __init__(self, collect: Callable[[], object]) -> None:
+        #: The steps after which it stopped looking, if that was early.
+        self.ended_after = 0
         self._collect = collect
         self._held_bytes: list[int] = []
         self._ours = not tracemalloc.is_tracing()
@@ -46,14 +50,19 @@ class HeapWatch:
         finally:
             self._stop()
 
-    def reader(self, steps: int) -> Callable[[], None]:
-        """To call before each of that many steps, after a collection."""
-        numbers = iter(range(1, steps + 1))
+    def reader(self, steps: int, step_us: float) -> Callable[[], None]:
+        """To call before each of that many steps, after a collection. One usually takes `step_us`."""
+        numbers, began_ns = iter(range(1, steps + 1)), Clock.wall_ns()
 
         def read() -> None:
             # The first step frees what is older than the tracing, which does not show.
             if (number := next(numbers)) > 1:
                 self._read()
+            spent_us = (Clock.wall_ns() - began_ns) / 1000
+            costly = spent_us > max(_AFFORDABLE_US, _AFFORDABLE_SLOWDOWN * number * step_us)
+            if costly and len(self._held_bytes) == _FEWEST_READINGS and tracemalloc.is_tracing():
+                self.ended_after = number - 1
+                self._stop()
             if number == steps:  # reading a profile is slow while memory is traced
                 self._stop()
 

@@ -49,11 +49,11 @@ class LaterSteps:
         scheduled = self.recording.scheduled.cycles[-1]
         with heap.tracing():
             if steps := self.affordable_steps():
-                read, first_step = heap.reader(steps), self.stepper.done
+                read, first_step = heap.reader(steps, self.step_us), self.stepper.done
                 (trace,) = yield from self.profiles.take(self._plan(steps), before_step=read)
                 found.watched_steps = steps
                 found.leak_check = trace if _grows(scheduled) else None
-                found.may_be_uneven = looks_uneven(self.profiles.last.steps_us)
+                found.may_be_uneven = looks_uneven(self.profiles.last.steps_us[heap.ended_after :])
             elif self.stepper.left > _RESERVED_STEPS:
                 yield from heap.watch_two_steps(self.stepper)
 

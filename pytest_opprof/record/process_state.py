@@ -59,7 +59,9 @@ class GarbageLimit:
 
 
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    """Without libraries' code, of which a fork maps more and more as it runs."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

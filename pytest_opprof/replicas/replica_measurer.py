@@ -74,7 +74,8 @@ class ReplicaMeasurer(Measurer):
         self, name: str | None, options: Options, steppers: Sequence[Stepper]
     ) -> Steps[None]:
         if self._request.measurements is None:
-            yield from super().measure(name, options, steppers)
+            name = self._begin(name, options)
+            yield from self._record(name, options, self._request.passes, steppers)
         elif (asked := self._asked.get(name)) and asked.wanted:
             yield from self._measure_again(asked, options, steppers)
         else:

@@ -104,7 +104,7 @@ def test_other_hardware_gives_no_timing_verdict_but_budgets_hold(project, args):
     assert project.check(*args, SLOW=3).only["verdict"] == "over_budget"
 
 
-@pytest.mark.parametrize("target", ["verdicts.attach_baseline", "measured.count_work"])
+@pytest.mark.parametrize("target", ["verdicts.attach_baseline", "reading.count_work"])
 def test_a_bug_of_our_own_fails_the_test_and_leaves_a_result(project, monkeypatch, target):
     monkeypatch.setattr(f"pytest_opprof.run.{target}", lambda *args, **kwargs: 1 / 0)
     project.write("def test_step(opprof): opprof(spend, 1000)")

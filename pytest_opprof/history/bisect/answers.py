@@ -20,7 +20,7 @@ from pytest_opprof.oldcode.installed import find_copies
 from pytest_opprof.oldcode.project import scan_project
 from pytest_opprof.oldcode.side import Side
 from pytest_opprof.record.clock import Clock
-from pytest_opprof.record.plan import ALL_WORK, TIME
+from pytest_opprof.record.plan import ALL_WORK, SCHEDULED_WORK, TIME
 from pytest_opprof.replicas.launch import as_interpreter, for_pairs, launch_in
 from pytest_opprof.replicas.lock import DeviceLock
 from pytest_opprof.replicas.pool import Launch, Pool, Seat
@@ -100,7 +100,8 @@ class Answers:
         limit_s: float,
     ) -> None:
         timed = question.effort != "count" and not suite.work_only
-        run = Run(test, suite.defaults, ALL_WORK | TIME if timed else ALL_WORK)
+        work = SCHEDULED_WORK if question.effort == "time" else ALL_WORK
+        run = Run(test, suite.defaults, work | TIME if timed else work)
         self._pool.start([seat], limit_s)
         done = self._pool.ask(seat, run, suite.timeout_s or limit_s)
         assert isinstance(done, Done)
@@ -114,7 +115,10 @@ class Answers:
                 pending.evidence.old_side, pending.old_side = "ref", Side(commit=question.old)
             else:
                 pending.evidence.missing = "only counted"
-            if question.effort == "pair":
+            if question.effort == "time":  # with equal work on both sides, none is counted
+                pending.evidence.baseline = replace(pending.evidence.record, samples=[])
+                pending.evidence.old_code_is_exact = True
+            if question.effort in ("pair", "time"):
                 pending.rules = replace(pending.rules, runs=1)
         self._lock.hold({pending.measured.lock_name for pending in measurements}, test)
         Sampler(

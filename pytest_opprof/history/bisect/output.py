@@ -16,7 +16,9 @@ Subject = Callable[[str], str]
 
 
 def describe_question(question: Question, subject: Subject) -> str:
-    verb = {"verdict": "judging", "pair": "timing", "count": "counting"}[question.effort]
+    verb = {"verdict": "judging", "pair": "timing", "time": "timing", "count": "counting"}[
+        question.effort
+    ]
     title = textwrap.shorten(subject(question.new), 40, placeholder="...")
     against = f" against {question.old[:10]}" if question.old else ""
     again = ", again" * bool(question.repeat)

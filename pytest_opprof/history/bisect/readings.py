@@ -15,8 +15,9 @@ from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.work import Work
 from pytest_opprof.report.message import explanation
 
-#: "verdict" is a whole paired run, "pair" one pair of processes, and "count" the new side's work.
-Effort = Literal["verdict", "pair", "count"]
+#: "verdict" is a whole paired run, "pair" one pair of processes, "time" such a pair that counts
+#: nothing, and "count" the new side's work.
+Effort = Literal["verdict", "pair", "time", "count"]
 
 
 class Question(Struct, frozen=True):

@@ -262,7 +262,8 @@ class Search:
 
     def _read(self, target: Target, first: str, commit: str) -> float | None:
         if target.is_time:
-            answer = self.ask("pair", first, commit, [target.key])
+            needs_counts = target.metric in ("mean_us", "compile_us")
+            answer = self.ask("pair" if needs_counts else "time", first, commit, [target.key])
         else:
             answer = self.ask("count", None, commit, [target.key])
         reading = answer.about(target.key)

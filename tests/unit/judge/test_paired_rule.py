@@ -30,9 +30,9 @@ def test_intervals_cover_as_often_as_they_claim(spread, time_us, claim):
         ([1300, 1000], "unchanged", 2),
         ([1070], "unchanged", 3),
         ([1099], "inconclusive", 12),
-        ([1125], "regressed", 4),
+        ([1125], "regressed", 5),
         ([1250], "regressed", 4),
-        ([1150, 1150, 1000], "unchanged", 7),
+        ([1150, 1150, 1000], "unchanged", 6),
         ([700], "improved", 4),
     ],
 )
