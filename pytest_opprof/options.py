@@ -44,9 +44,11 @@ _SWITCHES = {
 _VALUES = {
     "against": ("REF_OR_DIR", "paired run against another commit or checkout; implies --opprof"),
     "against_python": ("PATH", "the other side's interpreter; implies --opprof"),
+    "base": ("REF", "the branch that this change will join (default: the pull request's, in CI)"),
+    "build": ("COMMAND", "builds native code in place, in a checkout of the old code"),
     "runs": (
         "N",
-        "processes per baseline, and the most for one verdict (default: 3; 4, or 6 pairs)",
+        "processes per baseline, and the most for one verdict (default: 3; as needed)",
     ),
     "baselines": ("DIR", "where baselines are kept (default: baselines)"),
     "machine": ("NAME", "the baseline folder's name, instead of one derived from the hardware"),
@@ -59,6 +61,7 @@ _VALUES = {
 PIN = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]*)==([A-Za-z0-9][A-Za-z0-9.+!_-]*)")
 # Their keys only say how to measure, so that they can stand in the configuration of every run.
 _MEASURING_FLAGS = ("work_only", "stored_only", "benchmarks", "restore_packages", "headroom")
+_INSTALLS = re.compile(r"\b(pip\S*|poetry|setup\.py|maturin)\s.*\b(install|develop)\b|\buv sync")
 _DEFAULT_REPORT = "reports/opprof.html"
 _NUMBERS: dict[str, Any] = {"runs": int, "replica_timeout": float}
 _DEFAULT_KEYS = [name for name, a in ARGUMENTS.items() if a.ini_type and name != "runs"]
@@ -79,6 +82,8 @@ class Settings:
     against: str | None
     against_python: str | None
     against_packages: dict[str, str]  # versions by name
+    base: str | None
+    build: str | None
     runs: int | None
     baselines: Path
     machine: str | None
@@ -168,6 +173,8 @@ def read_settings(config: pytest.Config) -> Settings:
             raise pytest.UsageError(
                 f"a paired run ignores stored baselines; drop {_flag(name)} or --opprof-against"
             )
+    if problem := refuse_build_command(value("build")):
+        raise pytest.UsageError(problem)
     implied = value("update") or flags or paired
     return Settings(
         enabled=bool(value("enabled") or implied),
@@ -183,6 +190,8 @@ def read_settings(config: pytest.Config) -> Settings:
         strict=bool(value("strict")),
         prune=bool(value("prune")),
         headroom=bool(value("headroom")),
+        base=value("base") or base_on_github() or _base_on_gitlab(),
+        build=value("build"),
         runs=value("runs"),
         baselines=path("baselines") or config.rootpath / "baselines",
         machine=machine,
@@ -198,6 +207,25 @@ def read_settings(config: pytest.Config) -> Settings:
         update_flags=[_flag(name) for name in flags if name not in ("restore_packages", "headroom")]
         + [f"{_flag(name)}={text}" for name, text in given.items() if text is not None],
     )
+
+
+def base_on_github() -> str | None:
+    return f"origin/{branch}" if (branch := os.environ.get("GITHUB_BASE_REF")) else None
+
+
+def _base_on_gitlab() -> str | None:
+    """The first is set in a pipeline for merged results, and the second in any for a request."""
+    names = "CI_MERGE_REQUEST_TARGET_BRANCH_SHA", "CI_MERGE_REQUEST_DIFF_BASE_SHA"
+    return next(filter(None, map(os.environ.get, names)), None)
+
+
+def refuse_build_command(command: str | None) -> str | None:
+    if command and _INSTALLS.search(command) and not re.search(r"--target|--prefix", command):
+        return (
+            f"--opprof-build (opprof_build) must not install, as `{command}` does: the old code "
+            "would replace yours. Build in place, as with `python setup.py build_ext --inplace`"
+        )
+    return None
 
 
 def _absolute(base: Path, text: str) -> Path:

@@ -41,7 +41,8 @@ def project(request, pytester, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     outer = [name for name in os.environ if name.startswith("PYTEST_XDIST_")]
-    for name in ("CI", "GITHUB_ACTIONS", "KINETO_LOG_LEVEL", *outer):
+    outer += [name for name in os.environ if name.startswith(("GITHUB_", "CI_MERGE_"))]
+    for name in ("CI", "KINETO_LOG_LEVEL", *outer):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.delitem(sys.modules, "fake_time", raising=False)
 

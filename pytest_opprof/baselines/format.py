@@ -104,6 +104,7 @@ def _take_apart(record: Record) -> dict[str, Any]:
     conditions = msgspec.to_builtins(record.conditions)
     if record.conditions.ranks == 1:
         del conditions["ranks"]
+    accepted = record.accepted_change
     others = [{"ranks": one.ranks} | _work_apart(one.work) for one in record.other_ranks]
     summary = (
         {"median_us": round(median_us(record.samples, "time_us"), 3)} if record.samples else {}
@@ -121,6 +122,7 @@ def _take_apart(record: Record) -> dict[str, Any]:
         "samples": msgspec.to_builtins(record.samples),
         "code": record.code,
         "sources": record.sources,
+        **({} if accepted is None else {"accepted_change": round(accepted, 3)}),
     }
 
 

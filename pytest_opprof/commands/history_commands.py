@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import signal
 import sys
+import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from pytest_opprof.commands.printing import BAD_INPUT, FINE, REGRESSED, Commands, write
@@ -15,6 +17,7 @@ from pytest_opprof.history.repository import (
     need_repository,
 )
 from pytest_opprof.model.units import plural, printable
+from pytest_opprof.oldcode.clone import Clone
 from pytest_opprof.oldcode.git import GitError
 from pytest_opprof.report import trends
 from pytest_opprof.report.files import is_stream, write_whole
@@ -49,24 +52,27 @@ def _bisect(args: argparse.Namespace) -> int:
     # Imported late: scipy would double the time of other commands.
     from pytest_opprof.history.bisect import output
     from pytest_opprof.history.bisect.bisection import Bisection
+    from pytest_opprof.replicas.pool import Pool
 
-    bisection = Bisection((args.good, args.bad), args.pytest_args, args.copy, _show_progress)
     if args.json and (args.json.is_dir() or not is_stream(args.json)):
         # A bad path is refused before the search, and no earlier search's file is left.
         write_whole(args.json, [])
         args.json.unlink()
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        findings = bisection.run()
+        with closing(Pool()) as pool:
+            ends = args.good, args.bad
+            bisection = Bisection(ends, args.pytest_args, args.copy, pool, _show_progress)
+            findings = bisection.run()
+            _show_progress("\n")
+            write(output.to_text(findings, bisection.subject))
+            if args.json:
+                write_whole(args.json, [output.to_json(findings, bisection.subject)])
     except KeyboardInterrupt:
         _show_progress("\ninterrupted; the same command goes on from here\n")
         return _INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, usual)
-    _show_progress("\n")
-    write(output.to_text(findings, bisection.subject))
-    if args.json:
-        write_whole(args.json, [output.to_json(findings, bisection.subject)])
     return REGRESSED if findings.regressed else FINE
 
 
@@ -111,7 +117,9 @@ def _changes(args: argparse.Namespace) -> int:
     from pytest_opprof.history.changes import find_changes, to_markdown, to_text
 
     top, folder = _locate(args)
-    found = find_changes(top, folder, need_commit(top, args.ref))
+    with tempfile.TemporaryDirectory(prefix="opprof-") as scratch:
+        clone = Clone(top, lambda name: Path(scratch), lambda text: _show_progress(f"{text}\n"))
+        found = find_changes(clone, folder, need_commit(clone, args.ref))
     if not found.files:
         raise BadInput(
             f"there are no baselines in {folder}, now or at {args.ref}. Record them with "

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
+from pytest_opprof.baselines.folder import baseline_path
 from pytest_opprof.baselines.format import CorruptBaseline, NewerBaseline, decode
 from pytest_opprof.causes.diagnosis import describe_additions, diagnose
 from pytest_opprof.history.commits import files_at, read_blobs
@@ -19,6 +20,8 @@ from pytest_opprof.model.metrics import METRICS
 from pytest_opprof.model.record import Conditions, Record
 from pytest_opprof.model.timing import median_us
 from pytest_opprof.model.units import format_change, format_metric, format_us, name_ranks, printable
+from pytest_opprof.oldcode.clone import Clone
+from pytest_opprof.oldcode.git import git
 from pytest_opprof.report.markdown import code_block, code_span
 from pytest_opprof.report.message import describe_culprit
 
@@ -55,9 +58,11 @@ class Changes:
     notes: list[str] = field(default_factory=list)
 
 
-def find_changes(top: Path, folder: str, commit: str) -> Changes:
-    blobs = {p: blob for p, blob in files_at(top, commit, folder).items() if p.endswith(".json")}
-    then = dict(zip(blobs, read_blobs(top, list(blobs.values())), strict=True))
+def find_changes(clone: Clone, folder: str, commit: str) -> Changes:
+    top = clone.root
+    blobs = {p: blob for p, blob in files_at(clone, commit, folder).items() if p.endswith(".json")}
+    clone.fetch_files(commit, blobs.values())
+    then = dict(zip(blobs, read_blobs(clone, list(blobs.values())), strict=True))
     paths = sorted(path for path in (top / folder).rglob("*.json") if path.is_file())
     now = {path.relative_to(top).as_posix(): path.read_bytes() for path in paths}
     found = Changes(files=len(then.keys() | now.keys()))
@@ -68,9 +73,40 @@ def find_changes(top: Path, folder: str, commit: str) -> Changes:
     old, damaged_then = _records(folder, {path: then[path] for path in readable})
     found.errors = [f"{path} {why}" for path, why in damaged.items()]
     found.notes = [f"at {commit[:10]}, {path} {why}" for path, why in damaged_then.items()]
-    changes = [*_kept(old, new), *_came_and_went(old, new)]
+    gating = _gating(clone, folder, commit, then, [key for key in new if key not in old])
+    changes = [*_kept(old, new), *_came_and_went(old, new, gating)]
     found.changes = sorted(changes, key=lambda one: (WORST_FIRST.index(one.kind), one.label))
     return found
+
+
+def _gating(
+    clone: Clone, folder: str, commit: str, files: Mapping[str, bytes], added: list[_Key]
+) -> dict[_Key, tuple[str, Record]]:
+    """For a machine's first baseline, the other machine's that was committed last."""
+    found = {}
+    for key in added:
+        rivals = [path for path in files if path.endswith(f"/{baseline_path(key.test)}")]
+        dates = {p: int(git(clone, "log", "-1", "--format=%ct", commit, "--", p)) for p in rivals}
+        for path in sorted(rivals, key=dates.__getitem__):
+            for other, record in _records(folder, {path: files[path]})[0].items():
+                if other.machine != key.machine and other[2:] == key[2:]:
+                    found[key] = other.machine, record
+    return found
+
+
+def _against_other_machine(key: _Key, machine: str, old: Record, new: Record) -> Change:
+    change = _compare(key, replace(old, samples=[]), replace(new, samples=[]))
+    kind: Kind = "new" if change.kind == "changed" else change.kind
+    accepted = new.accepted_change
+    lines = [f"gates in place of the baseline of {machine}", *change.lines]
+    if accepted is not None:
+        lines.insert(1, f"time {format_change(accepted)}, in turns with that baseline's code")
+        is_slower = accepted > (METRICS["time_us"].tolerance or 0)
+        kind = "slower" if is_slower and kind != "more work" else kind
+    elif new.samples and new.code != old.code:
+        lines.insert(1, "its code differs from that baseline's, and its time was not compared")
+        kind = "changed" if kind == "new" else kind
+    return Change(kind, key.label, _where(key), lines)
 
 
 def _records(folder: str, files: Mapping[str, bytes]) -> tuple[dict[_Key, Record], dict[str, str]]:
@@ -141,7 +177,11 @@ def _compare_rank(key: _Key, old: Record, new: Record) -> Change:
     return Change(kind, key.label, _where(key), summary, timed=bool(was_us and now_us))
 
 
-def _came_and_went(old: Mapping[_Key, Record], new: Mapping[_Key, Record]) -> Iterator[Change]:
+def _came_and_went(
+    old: Mapping[_Key, Record],
+    new: Mapping[_Key, Record],
+    gating: Mapping[_Key, tuple[str, Record]],
+) -> Iterator[Change]:
     gone = [key for key in old if key not in new]
     for key in (key for key in new if key not in old):
         alike = [
@@ -158,6 +198,8 @@ def _came_and_went(old: Mapping[_Key, Record], new: Mapping[_Key, Record]) -> It
             says_more = both.timed or kind != "renamed"
             lines = [f"probably was {alike[0].label}", *(both.lines if says_more else ())]
             yield Change(kind, key.label, _where(key), lines, both.timed)
+        elif key in gating:
+            yield _against_other_machine(key, *gating[key], new[key])
         else:
             yield Change("new", key.label, _where(key), [_figures(new[key])])
     for key in gone:

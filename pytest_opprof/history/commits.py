@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_opprof.oldcode.git import git, git_bytes, git_entries
+from pytest_opprof.oldcode.git import Place, git, git_bytes, git_entries
 
 
 class CommitGraph:
@@ -47,12 +47,12 @@ class CommitGraph:
         return found
 
 
-def read_graph(repository: Path, good: str, bad: str) -> CommitGraph:
+def read_graph(repository: Place, good: str, bad: str) -> CommitGraph:
     lines = git(repository, "rev-list", "--topo-order", "--reverse", "--parents", bad, f"^{good}")
     return CommitGraph({commit: parents for commit, *parents in map(str.split, lines.splitlines())})
 
 
-def read_subject(repository: Path, commit: str) -> str:
+def read_subject(repository: Place, commit: str) -> str:
     subject = git_bytes(repository, "log", "-1", "--encoding=UTF-8", "--format=%s", commit, "--")
     return subject.decode(errors="replace").strip()
 
@@ -68,7 +68,7 @@ class Revision(NamedTuple):
     blobs: dict[str, str | None]  # by path below the top; None for a file that it deleted
 
 
-def files_at(repository: Path, commit: str, folder: str) -> dict[str, str]:
+def files_at(repository: Place, commit: str, folder: str) -> dict[str, str]:
     """Each file's blob, by its path below the top."""
     entries = git_entries(repository, "ls-tree", "-r", commit, "--", folder)
     found = ((*details.split(), path) for details, path in (e.split("\t", 1) for e in entries))
@@ -102,7 +102,7 @@ def revisions(repository: Path, folder: str) -> list[Revision]:
     return found
 
 
-def read_blobs(repository: Path, blobs: Sequence[str]) -> Iterator[bytes]:
+def read_blobs(repository: Place, blobs: Sequence[str]) -> Iterator[bytes]:
     """One that the clone lacks is empty."""
     for first in range(0, len(blobs), _BLOBS_AT_ONCE):
         names = "\n".join(blobs[first : first + _BLOBS_AT_ONCE]).encode() + b"\n"

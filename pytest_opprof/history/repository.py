@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 import configparser
 import os
 import shlex
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_opprof.oldcode.git import GitError, find_commit, find_top, how_to_fetch
+from pytest_opprof.oldcode.clone import Clone
+from pytest_opprof.oldcode.git import GitError, find_top
 
 
 class BadInput(Exception):
@@ -24,10 +26,11 @@ def need_repository(folder: Path) -> Path:
         raise BadInput(f"run this inside the project's git repository ({error})") from None
 
 
-def need_commit(repository: Path, ref: str) -> str:
-    if commit := find_commit(repository, ref):
-        return commit
-    raise BadInput(f"{ref}: {how_to_fetch(repository, ref)}")
+def need_commit(clone: Clone, ref: str) -> str:
+    try:
+        return clone.find(ref)
+    except GitError as error:
+        raise BadInput(f"{ref}: no such commit here; {error}") from None
 
 
 # In pytest's order, each with the sections that make it pytest's configuration.
@@ -55,6 +58,14 @@ def find_shared_paths(top: Path, cwd: Path) -> list[Path]:
     given = keys.get("opprof_shared_paths", [])
     texts = shlex.split(given) if isinstance(given, str) else given
     return [Path(os.path.abspath(rootdir / os.path.expanduser(text))) for text in texts]
+
+
+def find_build_command(top: Path, cwd: Path, arguments: Sequence[str]) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--opprof-build", nargs="?")
+    _, keys = _configuration(top, cwd) or (top, {})
+    command = parser.parse_known_args(arguments)[0].opprof_build or keys.get("opprof_build")
+    return str(command) if command else None
 
 
 def _configured(top: Path, cwd: Path) -> Path:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+
+from msgspec.structs import replace as replace_fields
 
 from pytest_opprof.judge.budgets import check_budgets
 from pytest_opprof.judge.comparison import Comparison
@@ -88,6 +91,7 @@ def has_confirmed_gain(evidence: Evidence, times: list[Comparison]) -> bool:
 
 
 _REF_TOLERANCE = 0.05  # of a paired run, as the reference promises
+_FAILING = ("regressed", "not_compared")
 _NO_OLD_CODE = (
     "it never does under --opprof-stored-only, runs=1 or torchrun, or for a trace file. Record a "
     "baseline on this machine"
@@ -139,6 +143,7 @@ def is_outdated(evidence: Evidence, rules: Rules) -> bool:
     baseline, record = evidence.baseline, evidence.record
     return (
         baseline is None
+        or evidence.replaces_another_machines
         or not same_work(baseline.work, record.work)
         or bool(compare_work(baseline.work, record.work, rules))
         or baseline.environment.packages != record.environment.packages
@@ -180,10 +185,29 @@ def _compare_times(evidence: Evidence, rules: Rules) -> list[Comparison]:
     samples, baseline = evidence.record.samples, evidence.baseline
     if not evidence.pairs and not (samples and baseline and baseline.samples):
         return []
-    compare = compare_pairs if evidence.pairs else compare_samples
-    metrics = ["time_us", *["wall_us"] * bool(samples[0].device_us)]
+    if not evidence.pairs:
+        return _by(compare_samples, evidence, rules)
+    paired = _by(compare_pairs, evidence, rules)
+    is_settled = all(time.verdict != "regressed" and not time.open for time in paired)
+    if evidence.upgrades and baseline and baseline.samples and is_settled:
+        # Both sides had today's packages, so only the stored times can show what those cost.
+        stored = _by(compare_samples, replace_fields(evidence, pairs=[]), rules)
+        doubted = (t for t in stored if t.change > 0 and (t.open or t.verdict in _FAILING))
+        if any(time.is_suspect for time in doubted):
+            return stored
+    return paired
+
+
+def _by(
+    compare: Callable[[Evidence, Rules, str, float | None], Comparison],
+    evidence: Evidence,
+    rules: Rules,
+) -> list[Comparison]:
+    metrics = ["time_us", *["wall_us"] * bool(evidence.record.samples[0].device_us)]
     metrics += ["mean_us"] * _has_means(evidence)
-    return [compare(evidence, rules, one, time_tolerance(evidence, rules, one)) for one in metrics]
+    return [
+        compare(evidence, rules, name, time_tolerance(evidence, rules, name)) for name in metrics
+    ]
 
 
 def _has_means(evidence: Evidence) -> bool:
@@ -210,7 +234,7 @@ def _without_comparing_time(evidence: Evidence, rules: Rules) -> Check:
         return Check("not_compared", None, now + evidence.failures[0].reason)
     if not samples or rules.tolerances.get("time_us", 0) is None:
         return Check("unchanged", None, "work has not grown")
-    if evidence.same_code:
+    if evidence.same_code or evidence.same_files:
         return Check(
             "unchanged", None, "work has not grown, and the step's code is as it was measured"
         )
@@ -219,4 +243,5 @@ def _without_comparing_time(evidence: Evidence, rules: Rules) -> Check:
     else:
         cause = evidence.no_source or _NO_OLD_CODE
         why = f"this machine has no stored samples, and the baseline's code did not run: {cause}"
-    return Check("not_compared", None, f"{now}time was not compared: {why}. {TIME_NOT_WANTED}")
+    reason = f"{now}time was not compared: {why}. {TIME_NOT_WANTED}"
+    return Check("not_compared", None, reason, about_time=True)

@@ -25,6 +25,7 @@ class Comparison:
     verdict: Verdict = "unchanged"
     remark: str = ""  # follows the figures
     open: bool = False
+    paired: bool = False
     outdated: bool = False  # the stored time no longer fits this machine
 
     @property
@@ -51,4 +52,5 @@ class Comparison:
             f"{which}{format_us(self.time_us)}, was "
             f"{format_us(self.baseline_us)}: {format_change(self.change)} ({low} to {high})"
         )
-        return Check(self.verdict, self.metric, figures + self.remark, self.open, self.is_suspect)
+        reason = figures + self.remark
+        return Check(self.verdict, self.metric, reason, self.open, self.is_suspect, about_time=True)

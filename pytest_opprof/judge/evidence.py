@@ -66,8 +66,11 @@ class Evidence(Struct, kw_only=True):
     old_code_is_exact: bool = False  # so that its work need not be counted to be sure of that
     baseline_commit: str | None = None
     same_code: bool = False  # neither the files nor the packages differ from the baseline's
+    same_files: bool = False
     no_source: str | None = None  # why the baseline's code cannot run, although it differs
     software_changes: list[str] = []
+    upgrades: list[str] = []  # of packages, which the old side has too, so that no pair shows them
+    replaces_another_machines: bool = False  # this update's baseline will gate in its place
     commit_was_edited: bool = False  # between the update and the commit of its baseline
     # The baseline's hardware is not this one, and nothing else would make its code do other work.
     only_hardware_differs: bool = False
@@ -152,6 +155,7 @@ class Check(Struct):
     open: bool = False  # another sample could change it
     suspect: bool = False  # it looks like a change
     of_budget: bool = False
+    about_time: bool = False  # against a baseline or an other side
 
 
 def _with_work(record: Record, **fields: object) -> Record:

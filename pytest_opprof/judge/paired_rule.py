@@ -24,7 +24,7 @@ from pytest_opprof.judge.rule import Interval, classify, paying_for_looks
 from pytest_opprof.model.timing import Pair, median_us, steps_us
 from pytest_opprof.model.units import format_us, plural
 
-# Where the estimate of the noise between pairs starts: memory layout makes them differ by 2% or more
+# Where the estimate of the noise between pairs starts: memory layout makes them differ by 2% to 3%
 # on a shared Xeon. It counts as five pairs, so that real ones soon outweigh it.
 PAIR_NOISE = Noise(prior=0.025, weight=5)
 _DEVICE_NOISE = Noise(prior=0.005, weight=5)  # a recorded V100's steps differ by 0.14%
@@ -77,7 +77,9 @@ def compare_pairs(
     new, old = [pair.new for pair in pairs], [pair.old for pair in pairs]
     # Turns cancel the machine's state and two medians do not, so the ratio gives the old time.
     baseline_us = median_us(new, metric) / math.exp(estimate.value)
-    found = Comparison(metric, tolerance, estimate.value, interval, new, old, baseline_us)
+    found = Comparison(
+        metric, tolerance, estimate.value, interval, new, old, baseline_us, paired=True
+    )
 
     answer = classify(interval, limit)
     is_confirmed = last or limits.are_enough_to_confirm(pairs)
@@ -114,6 +116,8 @@ def _taking_in_each_root(interval: Interval, pairs: Sequence[Pair], metric: str)
 def _unless_slower_outside(evidence: Evidence, found: Comparison) -> Comparison:
     """Pairs cannot see what slows both sides, but this machine's stored samples can."""
     if not (evidence.baseline and evidence.baseline.samples) or found.tolerance is None:
+        return found
+    if evidence.upgrades:  # then the stored samples are judged in full
         return found
     metric, stored = found.metric, evidence.baseline.samples
     if metric == "mean_us":  # the stored samples may lack it, and the median shows it as well

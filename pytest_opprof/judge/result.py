@@ -39,6 +39,7 @@ class Result(Struct, kw_only=True):
     notes: list[str] = []  # further sentences: changed counts, caveats, what to try
     compared_with: ComparedWith | None = None
     baseline_commit: str | None = None
+    base_commit: str | None = None  # of the base branch, if that had regressed already
     no_source: str | None = None  # why the baseline's code did not run, although it differs
     renamed: str | None = None  # of a new test: the baseline that it probably had
     processes: int = 0

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pytest_opprof.judge import limits
 from pytest_opprof.judge.checks import Assessment, assess, is_outdated, must_store, time_tolerance
 from pytest_opprof.judge.compile_rule import can_pair_compiles, wants_cold_compile
@@ -82,11 +84,10 @@ def _next_timing(evidence: Evidence, rules: Rules, found: Assessment) -> Need | 
     if not alone or evidence.same_file:
         return None
     worst = found.checks[0].verdict
-    if (
-        evidence.can_pair
-        and not evidence.pairs
-        and not (rules.update and is_outdated(evidence, rules))
-    ):
+    # An update that will store anyway takes no pair, unless nothing else can say what it accepts.
+    will_store = rules.update and is_outdated(evidence, rules)
+    needless = will_store and not evidence.replaces_another_machines
+    if evidence.can_pair and not evidence.pairs and not needless:
         # An accelerator's times are steady and its memory is scarce, so stored samples screen.
         screened = alone[0].device_us and found.times
         if not screened or any(time.open or time.verdict != "unchanged" for time in found.times):
@@ -99,6 +100,8 @@ def _next_timing(evidence: Evidence, rules: Rules, found: Assessment) -> Need | 
         for check in found.checks
         if check.metric not in COUNTS
     )
+    if found.times and not found.times[0].paired:
+        evidence = replace(evidence, pairs=[])
     if (unsettled or unexplained) and not limits.is_last_look(evidence, rules):
         if not evidence.pairs:  # the samples of an update share a root, since they confirm nothing
             return Need(Take.ALONE, len(alone), root=0 if rules.update else (len(alone) - 1) % 2)

@@ -131,8 +131,19 @@ def decide(evidence: Evidence, rules: Rules, find_edits: FindEdits = list) -> De
     _fill_figures(result, evidence, found)
     _explain(result, evidence, found, find_edits)
     by_mean = result.baseline_mean_us is not None or result.metric == "mean_us"
+    if store and evidence.replaces_another_machines and evidence.baseline:
+        store = replace(store, accepted_change=result.change)
+        result.notes.append(_what_is_replaced(evidence.baseline, result))
     result.notes += find_caveats(evidence, rules, mean_compared=by_mean)
     return Decision(result, store)
+
+
+def _what_is_replaced(baseline: Record, result: Result) -> str:
+    hardware = baseline.environment.device_model or baseline.environment.cpu_model
+    accepts = "the change above" if result.verdict == "regressed" else "no regression"
+    if result.time_us is not None and result.change is None:
+        accepts = f"{accepts} in work, and a time that was not compared"
+    return f"it will gate in place of the baseline from {hardware}, and accepts {accepts}"
 
 
 def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None:
@@ -140,7 +151,8 @@ def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None
     result.work, result.baseline_work = record.work, baseline.work if baseline else None
     result.processes = max(1, len(record.samples), 1 + len({pair.pid for pair in evidence.pairs}))
     result.no_source = evidence.no_source
-    if evidence.pairs or (evidence.old_record and (times or evidence.old_side == "ref")):
+    by_old_code = evidence.old_record and (times or evidence.old_side == "ref")
+    if times[0].paired if evidence.pairs else by_old_code:
         result.compared_with, result.baseline_commit = evidence.old_side, evidence.baseline_commit
     elif baseline:
         result.compared_with = "samples" if times else "work"

@@ -79,6 +79,8 @@ class Record(Struct):
     other_ranks: list[RankWork] = []
     code: str | None = None  # a digest of the project's files when it was recorded
     sources: dict[str, str] = {}  # a hash of the test's file, and of each one whose functions ran
+    # Of a machine's first baseline: its time against the code of the one that gated until then.
+    accepted_change: float | None = None
 
     @property
     def slot(self) -> Slot:

@@ -18,24 +18,24 @@ from msgspec.structs import replace
 from pytest_opprof.baselines.folder import RECORD_AGAIN, recorded_codes
 from pytest_opprof.baselines.format import CorruptBaseline, NewerBaseline, decode
 from pytest_opprof.model.record import Record, Slot
+from pytest_opprof.oldcode.against import find_base
 from pytest_opprof.oldcode.baseline_commits import BaselineCommits, Change
 from pytest_opprof.oldcode.cache import (
     SNAPSHOTS,
     Snapshot,
+    clone_at,
     keeping_snapshot,
     load_snapshot,
     prune_snapshots,
     pytest_cache,
     remove_unused,
 )
-from pytest_opprof.oldcode.git import HOW_TO_DEEPEN, GitError
+from pytest_opprof.oldcode.git import GitError, find_commit
 from pytest_opprof.oldcode.project import (
     Listing,
     Project,
     TooManyFiles,
-    changed_native_file,
     digest,
-    is_build_file,
     scan_project,
 )
 from pytest_opprof.oldcode.side import Side
@@ -46,11 +46,13 @@ _PROSE = (".md", ".rst")
 
 class BaselineCode(Struct, kw_only=True):
     same: bool = False  # as the work tree's
+    same_but_for_prose: bool = False
     unavailable: str | None = None  # why it cannot run, and the cure
     commit: str | None = None
     side: Side = Side()  # one for all commits of equal code, so that its processes serve them all
     exact: bool = False  # the files that ran are known to be the ones that were measured
     edited: str | None = None  # a file that differs between what was measured and the commit
+    test: str | None = None  # the id that the test has in that code
     changed_at_s: float = math.inf  # when the baseline was committed
 
 
@@ -66,9 +68,11 @@ class CodeFinder:
         #: The digest of the work tree, for a new baseline to hold.
         self.current: str | None = None
         self._no_project = ""
+        self._base: str | None = None
         try:
             self.project = scan_project(config.rootpath, settings.outputs)
-            self._commits = BaselineCommits(Path(self.project.root), settings.baselines.resolve())
+            self._clone = clone_at(config, Path(self.project.root))
+            self._commits = BaselineCommits(self._clone, settings.baselines.resolve())
             self.current = digest(self.project.files)
         except (TooManyFiles, GitError) as error:
             self._no_project = str(error)
@@ -77,7 +81,9 @@ class CodeFinder:
         """If this fails, the check that misses the snapshot says so."""
         with suppress(OSError, GitError):
             if self.project and (folder := self._cache(SNAPSHOTS)):
-                keeping = keeping_snapshot(self.project, folder, self._settings.baselines)
+                keeping = keeping_snapshot(
+                    self.project, self._clone, folder, self._settings.baselines
+                )
                 self._keeping.enter_context(keeping)
 
     def tidy_cache(self) -> None:
@@ -93,13 +99,38 @@ class CodeFinder:
         if self.project is None:
             return BaselineCode(unavailable=self._no_project)
         try:
-            (record, *_) = (r for r in decode(file.read_bytes()).measurements if r.slot == slot)
-            return self._find(self.project, file.resolve(), record)
+            baseline = decode(file.read_bytes())
+            (record, *_) = (found for found in baseline.measurements if found.slot == slot)
+            return self._find(self.project, file.resolve(), baseline.test, record)
         except (GitError, OSError, CorruptBaseline, NewerBaseline, ValueError) as error:
-            return BaselineCode(unavailable=f"it could not be read ({error})")
+            return BaselineCode(unavailable=f"it could not be read: {error}")
 
-    def _find(self, project: Project, file: Path, record: Record) -> BaselineCode:
-        change = self._commits.last_change(file, record) if project.has_git else None
+    def find_base(self, baseline_commit: str | None) -> BaselineCode | None:
+        """The code that this change is to be merged into, if it was held to that baseline too."""
+        if not (self.project and self.project.has_git and self._settings.base):
+            return None
+        try:
+            if self._base is None:
+                self._base = find_base(self._clone, self._settings.base)
+            code = self._describe_commit(self._base)
+            if code.same and self._base == find_commit(self._clone, "HEAD"):
+                return None  # this is the base's own run
+            had_it = baseline_commit and self._clone.merge_base(baseline_commit, self._base)
+            return code if had_it == baseline_commit and baseline_commit else None
+        except GitError as error:
+            return BaselineCode(unavailable=f"{self._settings.base}: {error}")
+
+    def _find(self, project: Project, file: Path, test: str, record: Record) -> BaselineCode:
+        change = self._commits.last_change(file, test, record) if project.has_git else None
+        no_history = None
+        try:
+            while change and change.cut_off and change.code != self.current:
+                if self._at(change.commit)[1] == change.code or not self._commits.deepen():
+                    change = change._replace(cut_off=False)
+                else:
+                    change = self._commits.last_change(file, test, record)
+        except GitError as error:
+            no_history = error
         recorded = change.code if change else record.code
         folder = self._cache(SNAPSHOTS)
         snapshot = load_snapshot(folder, recorded) if folder and recorded else None
@@ -109,14 +140,13 @@ class CodeFinder:
             code = self._committed(change, record, snapshot)
         elif snapshot:
             code = self._describe_snapshot(snapshot)
-        elif change:
-            lacking = "this shallow clone lacks the commit that recorded the baseline"
-            code = BaselineCode(unavailable=f"{lacking}. {HOW_TO_DEEPEN}")
         else:
-            lacking = "the baseline is not committed, and pytest's cache has no copy of its code"
-            cure = f"Commit baselines with the code that they measured, or {RECORD_AGAIN}"
-            code = BaselineCode(unavailable=f"{lacking}. {cure}")
-        return replace(code, changed_at_s=change.time_s if change else math.inf)
+            code = BaselineCode(unavailable=_why_unavailable(project, no_history))
+        return replace(
+            code,
+            test=change.test if change else test,
+            changed_at_s=change.time_s if change else math.inf,
+        )
 
     def _committed(self, change: Change, record: Record, snapshot: Snapshot | None) -> BaselineCode:
         """The commit's code, unless it was edited after the update and the original can be had."""
@@ -147,11 +177,11 @@ class CodeFinder:
 
     def _at_once(self, commit: str) -> tuple[Listing, str]:
         assert self.project is not None
-        return (files := self.project.at(commit)), digest(files)
+        return (files := self.project.at(commit, self._clone)), digest(files)
 
     def _describe_snapshot(self, snapshot: Snapshot) -> BaselineCode:
         assert self.project is not None
-        files = snapshot.listing(self.project)
+        files = snapshot.listing(self.project, self._clone)
         return replace(self._describe(files, Side(snapshot=snapshot.code)), exact=True)
 
     def _edited_since(self, snapshot: Snapshot | None, commit: str) -> bool:
@@ -160,7 +190,7 @@ class CodeFinder:
         if snapshot is None or not self._describe_commit(commit).same:
             return False
         with suppress(GitError):  # its base commit may be gone
-            then = snapshot.listing(self.project)
+            then = snapshot.listing(self.project, self._clone)
             return any(
                 then.get(path, blob) != blob
                 for path, blob in self.project.files.items()
@@ -174,15 +204,24 @@ class CodeFinder:
     def _describe(self, files: Listing, side: Side) -> BaselineCode:
         if files == self._files:
             return BaselineCode(same=True)
-        found = BaselineCode(side=self._sides.setdefault(_code_digest(files), side))
-        native = changed_native_file(files, self._files)
-        # A build file changes with every version. It matters only if a build product is loaded.
-        if native and not is_build_file(native):
-            found.unavailable = (
-                f"{native} has changed, so this build does not fit it. Build the old code in an "
-                "environment of its own, and pass --opprof-against with --opprof-against-python"
-            )
-        return found
+        return BaselineCode(
+            side=self._sides.setdefault(_code_digest(files), side),
+            same_but_for_prose=_code_digest(files) == _code_digest(self._files),
+        )
+
+
+def _why_unavailable(project: Project, no_history: GitError | None) -> str:
+    if project.git_refusal:
+        return f"git cannot read the repository: {project.git_refusal}"
+    if no_history:
+        return f"this shallow clone lacks the commit that recorded the baseline, and {no_history}"
+    cure = f"Commit baselines with the code that they measured, or {RECORD_AGAIN}"
+    if not project.has_git:
+        cure = (
+            "If this job got an archive because its image has no git, install git before the "
+            f"checkout. Otherwise {RECORD_AGAIN}"
+        )
+    return f"the baseline is not committed, and pytest's cache has no copy of its code. {cure}"
 
 
 def _code_digest(files: Listing) -> str:

@@ -14,11 +14,14 @@ import msgspec
 import pytest
 from msgspec import Struct
 
+from pytest_opprof.model.units import printable
+from pytest_opprof.oldcode.clone import Clone
 from pytest_opprof.oldcode.git import find_commit
 from pytest_opprof.oldcode.project import LARGEST_SOURCE_BYTES, Listing, Project, digest
 from pytest_opprof.oldcode.unpacking import SharedFiles, make_real_folder, unpack_as_repository
 
 SNAPSHOTS, PACKAGES, BUILDS = "opprof-snapshots", "opprof-packages", "opprof-builds"
+NATIVE = "opprof-native"
 _UNUSED_S = 14 * 24 * 3600  # a weekly job keeps what it needs, and can miss a week
 
 
@@ -33,6 +36,28 @@ def pytest_cache(config: pytest.Config) -> Cache:
         return None
 
     return folder
+
+
+_CLONES: pytest.StashKey[dict[Path, Clone]] = pytest.StashKey()
+_TERMINAL: pytest.StashKey[int] = pytest.StashKey()
+
+
+def announcer(config: pytest.Config) -> Callable[[str], None]:
+    """Writes a line past pytest's capture, which must be off when this is first called."""
+    if _TERMINAL not in config.stash:
+        config.stash[_TERMINAL] = os.dup(2)
+        config.add_cleanup(lambda: os.close(config.stash[_TERMINAL]))
+
+    def announce(text: str) -> None:
+        with suppress(OSError):
+            os.write(config.stash[_TERMINAL], f"opprof: {printable(text)}\n".encode())
+
+    return announce
+
+
+def clone_at(config: pytest.Config, root: Path) -> Clone:
+    clones = config.stash.setdefault(_CLONES, {})
+    return clones.setdefault(root, Clone(root, pytest_cache(config), announcer(config)))
 
 
 def claim_build_folder(cache: Cache, key: str, held: ExitStack) -> Path | None:
@@ -56,7 +81,7 @@ def remove_unused(cache: Cache) -> None:
     with suppress(OSError):
         snapshots.touch()  # the disk's own clock, which no test has frozen
         oldest_s = snapshots.stat().st_mtime - _UNUSED_S
-        for pattern in (f"{PACKAGES}/*/*", f"{BUILDS}/*"):
+        for pattern in (f"{PACKAGES}/*/*", f"{BUILDS}/*", f"{NATIVE}/*"):
             for folder in snapshots.parent.glob(pattern):
                 if folder.stat().st_mtime < oldest_s:
                     # Renamed first, so that what is left of it is never taken for the whole.
@@ -71,31 +96,33 @@ class Snapshot(Struct):
     baselines: list[str] = []  # the folders that were updated from this code
     code: str = ""  # its digest
 
-    def listing(self, project: Project) -> Listing:
-        files = (project.at(self.base) if self.base else {}) | self.changed
+    def listing(self, project: Project, clone: Clone) -> Listing:
+        files = (project.at(self.base, clone) if self.base else {}) | self.changed
         return {path: files[path] for path in files.keys() - self.deleted}
 
-    def unpack(self, root: Path, target: Path, shared: SharedFiles) -> None:
+    def unpack(self, clone: Clone, target: Path, shared: SharedFiles) -> None:
         target.mkdir(parents=True, exist_ok=True)
         if self.base:
-            unpack_as_repository(root, self.base, target, shared)
+            unpack_as_repository(clone, self.base, target, shared)
         for path in (*self.deleted, *self.changed):
             make_real_folder(target, (target / path).parent)
             (target / path).unlink(missing_ok=True)
         for path, blob in self.changed.items():
             if (content := Path(self.folder, blob)).exists():
                 shutil.copy(content, target / path)
-            elif (root / path).exists():  # too large to be source, so it is treated as data
-                (target / path).symlink_to(root / path)
+            elif (clone.root / path).exists():  # too large to be source, so it is treated as data
+                (target / path).symlink_to(clone.root / path)
 
 
 @contextmanager
-def keeping_snapshot(project: Project, folder: Path, baselines: Path) -> Iterator[None]:
+def keeping_snapshot(
+    project: Project, clone: Clone, folder: Path, baselines: Path
+) -> Iterator[None]:
     """Saves it, and keeps other runs from pruning it before its baselines are written."""
     folder.chmod(0o700)  # the files may be private
     root, code = Path(project.root), digest(project.files)
     base = find_commit(root, "HEAD") if project.has_git else None
-    committed = project.at(base) if base else {}
+    committed = project.at(base, clone) if base else {}
     changed = {path: blob for path, blob in project.files.items() if committed.get(path) != blob}
     earlier = load_snapshot(folder, code)
     users = sorted({str(baselines), *(earlier.baselines if earlier else ())})

@@ -37,6 +37,7 @@ class Supplied(Struct, frozen=True):
 
     builds: frozenset[str] = frozenset()
     placeholders: tuple[str, ...] = ()
+    program: str | None = None  # one that was built, and that a step could start unnoticed
 
 
 def supply_checkout(
@@ -130,7 +131,12 @@ class _Supplier:
         if any(self._checkout in place.parents for place in left_out):
             left_out.append(self._checkout / _CANARY)
         self._make_placeholders(left_out)
-        return Supplied(frozenset(self._names(builds)), tuple(self._names(left_out)))
+        programs = self._names([place for place in sizes if _is_program(place)])
+        return Supplied(
+            frozenset(self._names(builds)),
+            tuple(self._names(left_out)),
+            min(programs, default=None),
+        )
 
     def _make_placeholders(self, places: list[Path]) -> None:
         """Each leads to where the old code may write in its place."""
@@ -175,6 +181,14 @@ class _Supplier:
 
 def _normal(path: Path) -> Path:
     return Path(os.path.normpath(path))
+
+
+def _is_program(path: Path) -> bool:
+    if path.suffix not in ("", ".exe") or "CMakeFiles" in path.parts or path.is_symlink():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return os.access(path, os.X_OK) and file.read(2) != b"#!"
+    return False
 
 
 def _cost_bytes(source: Path | None) -> int:

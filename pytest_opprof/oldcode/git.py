@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Protocol
 
 # The user's settings would otherwise run hooks, write into .git, or leave files out.
 _PLAIN = ("core.hooksPath=" + os.devnull, "core.fsmonitor=", "core.splitIndex=false")
@@ -20,6 +22,9 @@ HOW_TO_DEEPEN = (
 )
 
 
+NO_PROMPTS = {"GIT_TERMINAL_PROMPT": "0", "GCM_INTERACTIVE": "never"}
+
+
 class GitError(Exception):
     pass
 
@@ -30,36 +35,60 @@ def own_environment(variables: Mapping[str, str] = os.environ) -> dict[str, str]
     return {key: value for key, value in variables.items() if key not in inherited}
 
 
+class Extended(Protocol):
+    """A repository whose objects are partly elsewhere. `clone.py` has it."""
+
+    root: Path
+
+    def variables(self) -> dict[str, str]: ...
+
+
+Place = Path | Extended
+
+
 def git_bytes(
-    cwd: Path, *args: str, index: Path | None = None, given: bytes | None = None
+    place: Place,
+    *args: str,
+    index: Path | None = None,
+    given: bytes | None = None,
+    variables: Mapping[str, str] = {},
 ) -> bytes:
     settings = [part for setting in _PLAIN + _WHOLE + _READABLE for part in ("-c", setting)]
-    env = own_environment()
+    cwd, own = (place, {}) if isinstance(place, Path) else (place.root, place.variables())
+    env = {**own_environment(), **NO_PROMPTS, **own, **variables}
     if index is not None:
         env["GIT_INDEX_FILE"] = str(index)
     command = ["git", "--no-optional-locks", "--literal-pathspecs", *settings, *args]
     try:
         done = subprocess.run(command, cwd=cwd, env=env, input=given, capture_output=True)
     except OSError as error:
-        raise GitError(f"git could not be run ({error.strerror})") from None
+        raise GitError(f"git could not be run ({error.strerror}); install it") from None
     if done.returncode:
-        raise GitError(done.stderr.decode(errors="replace").strip())
+        raise GitError(" ".join(done.stderr.decode(errors="replace").split()))
     return done.stdout
 
 
-def git(cwd: Path, *args: str, index: Path | None = None) -> str:
-    return os.fsdecode(git_bytes(cwd, *args, index=index)).rstrip("\n")
+def git(place: Place, *args: str, index: Path | None = None) -> str:
+    return os.fsdecode(git_bytes(place, *args, index=index)).rstrip("\n")
 
 
-def git_entries(cwd: Path, command: str, *args: str) -> list[str]:
-    return git(cwd, command, "-z", *args).split("\0")[:-1]
+def git_entries(place: Place, command: str, *args: str, index: Path | None = None) -> list[str]:
+    return git(place, command, "-z", *args, index=index).split("\0")[:-1]
 
 
-def find_commit(repository: Path, ref: str) -> str | None:
+def find_commit(place: Place, ref: str) -> str | None:
+    """A partial clone would fetch an unknown one into the user's repository."""
+    lookup = "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}"
     try:
-        return git(repository, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+        return git_bytes(place, *lookup, variables={"GIT_ALLOW_PROTOCOL": ""}).decode().strip()
     except GitError:
         return None
+
+
+def recorded_parents(place: Place, commit: str) -> list[str]:
+    """By the commit's own text, which names parents that a shallow clone lacks."""
+    header = git(place, "cat-file", "commit", commit).partition("\n\n")[0]
+    return re.findall(r"(?m)^parent (\w+)$", header)
 
 
 def find_top(folder: Path) -> Path:
@@ -68,15 +97,6 @@ def find_top(folder: Path) -> Path:
 
 def is_shallow(repository: Path) -> bool:
     return git(repository, "rev-parse", "--is-shallow-repository") == "true"
-
-
-def how_to_fetch(repository: Path, ref: str, wanted: str = "commit") -> str:
-    """Why `find_commit` found nothing, and the cure."""
-    if is_shallow(repository):
-        return f"this shallow clone does not have that commit. {HOW_TO_DEEPEN}"
-    if find_commit(repository, f"origin/{ref}"):
-        return f"no such {wanted}; did you mean origin/{ref}?"
-    return f"no such {wanted}. Check the name, or run `git fetch` first"
 
 
 # CI services check a commit out without its branch: GitHub's pull request and push, then GitLab.

@@ -9,12 +9,14 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
+import psutil
 from msgspec import Struct
 
 from pytest_opprof.oldcode.cache import BUILDS
@@ -122,10 +124,22 @@ class Redirect:
 
     def stale_build(self) -> str | None:
         """A build product of this side that was loaded, although its source has changed."""
-        built = (what for what, built in self._from_this_side() if built)
+        if not self._roots.changed_native_file:
+            return None
+        built = [what for what, built in self._from_this_side() if built]
         # Tools such as setuptools-scm write a version file, which has no native source.
         stale = (what for what in built if not what.endswith("version.py)"))
-        return next(stale, None) if self._roots.changed_native_file else None
+        return next(stale, None) or self._mapped_library() or self._roots.supplied.program
+
+    def _mapped_library(self) -> str | None:
+        """One that ctypes or another library has loaded. Only Linux and Windows say."""
+        other, builds = self._roots.other + os.sep, self._roots.supplied.builds
+        for region in getattr(psutil.Process(), "memory_maps", list)():
+            copy = region.path.removeprefix(other).replace(os.sep, "/")
+            is_library = re.search(r"\.(dll|pyd|so(\.\d+)*)$", copy)
+            if is_library and (copy in builds or self._roots.is_built(region.path)):
+                return str(Path(copy).name)
+        return None
 
     def _from_this_side(self) -> list[tuple[str, bool]]:
         loaded = {

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from importlib import metadata
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import urlparse
@@ -47,7 +48,14 @@ def find_copies(root: Path, files: Collection[str], search_path: Iterable[str]) 
             equal, present, total, place = max(matches, default=(0, 0, 0, ""))
             if (name in own and present) or (equal and 2 * equal >= total):
                 copies.append(Copy(folder / name, place, stale=equal < present))
+            elif name in own and _holds_native_code(folder / name):
+                copies.append(Copy(folder / name, min(named.get(name) or [name]), stale=False))
     return copies
+
+
+def _holds_native_code(path: Path) -> bool:
+    files = path.rglob("*") if path.is_dir() else [path]
+    return any(file.name.endswith(tuple(EXTENSION_SUFFIXES)) for file in files)
 
 
 def stale_copy_notes(copies: Iterable[Copy], files_run: Collection[str]) -> list[str]:

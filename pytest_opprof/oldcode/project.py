@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
 
+from pytest_opprof.oldcode.clone import Clone
 from pytest_opprof.oldcode.git import SUBMODULE_MODE, GitError, find_top, git, git_entries
 
 #: Each file's path below the project's root, and git's hash of its content.
@@ -57,19 +58,21 @@ class Project(Struct):
     outputs: list[str]  # our own files, and our folders of JSON files, below the root
     files: Listing  # in the work tree
 
-    def at(self, commit: str) -> Listing:
-        return _without(_committed(Path(self.root), commit), self.outputs)
+    git_refusal: str | None = None  # why git could not read what looks like a repository
+
+    def at(self, commit: str, clone: Clone) -> Listing:
+        return _without(_committed(clone, commit), self.outputs)
 
 
 def scan_project(rootdir: Path, outputs: Sequence[Path] = ()) -> Project:
     """Raises TooManyFiles."""
     rootdir = rootdir.resolve()
-    top = _repository_of(rootdir)
+    top, refusal = _repository_of(rootdir)
     root = top or rootdir
     real = (path.resolve() for path in outputs)
     ours = [path.relative_to(root).as_posix() for path in real if path.is_relative_to(root)]
     files = _work_tree(root) if top else _hashed(root, _walk(root))
-    return Project(str(root), top is not None, ours, _without(files, ours))
+    return Project(str(root), top is not None, ours, _without(files, ours), refusal)
 
 
 def scan_below(root: Path) -> Project | None:
@@ -90,32 +93,37 @@ def digest(files: Listing) -> str:
     return hashlib.sha256(os.fsencode(lines)).hexdigest()[:16]
 
 
+def native_files(files: Listing) -> Listing:
+    """Those that decide what a build makes."""
+    paths = {path: PurePosixPath(path) for path in files}
+    if not any(path.suffix in _NATIVE for path in paths.values()):
+        return {}
+    return {
+        name: files[name]
+        for name, path in paths.items()
+        if path.suffix in _NATIVE or path.name in _BUILD_FILES
+    }
+
+
 def changed_native_file(old: Listing, new: Listing) -> str | None:
     """A file whose change makes this side's build products wrong for the old side."""
-    paths = {path: PurePosixPath(path) for path in old.keys() | new.keys()}
-    if not any(path.suffix in _NATIVE for path in paths.values()):
-        return None
-    native = (name for name, p in paths.items() if p.suffix in _NATIVE or p.name in _BUILD_FILES)
-    changed = sorted(name for name in native if old.get(name) != new.get(name))
-    return min(changed, key=is_build_file, default=None)
-
-
-def is_build_file(path: str) -> bool:
-    return PurePosixPath(path).name in _BUILD_FILES
+    changed = sorted({name for name, _ in native_files(old).items() ^ native_files(new).items()})
+    return min(changed, key=lambda name: PurePosixPath(name).name in _BUILD_FILES, default=None)
 
 
 def is_environment(folder: Path) -> bool:
     return any(os.path.exists(folder / mark) for mark in _ENVIRONMENT_MARKS)
 
 
-def _repository_of(rootdir: Path) -> Path | None:
-    """None also for a folder that its repository ignores, such as a copy under build/."""
+def _repository_of(rootdir: Path) -> tuple[Path | None, str | None]:
+    """Its top, or git's refusal. Neither for a folder that is ignored, such as a copy in build/."""
     try:
         top = find_top(rootdir)
         seen = git(rootdir, "ls-files", "--cached", "--others", "--exclude-standard")
-    except GitError:
-        return None
-    return top if seen else None
+    except GitError as error:
+        has_repository = any((folder / ".git").exists() for folder in (rootdir, *rootdir.parents))
+        return None, str(error) if has_repository else None
+    return top if seen else None, None
 
 
 def _work_tree(root: Path) -> Listing:
@@ -138,15 +146,15 @@ def _work_tree(root: Path) -> Listing:
     return files | _hashed(root, [*modified, *sources])
 
 
-def _committed(root: Path, commit: str) -> Listing:
+def _committed(clone: Clone, commit: str) -> Listing:
     files: Listing = {}
-    for entry in git_entries(root, "ls-tree", "-r", commit):
+    for entry in git_entries(clone, "ls-tree", "-r", commit):
         details, _, path = entry.partition("\t")
         mode, _, blob = details.split()
         if mode != SUBMODULE_MODE:
             files[path] = blob
-        elif (root / path / ".git").exists():
-            files |= _below(path, _committed(root / path, blob))
+        elif submodule := clone.submodule(path, blob):
+            files |= _below(path, _committed(submodule, blob))
     return files
 
 

@@ -13,5 +13,6 @@ class Side(Struct, frozen=True, kw_only=True):
     folder: str | None = None  # a checkout of the user's own, which runs in place
     stands_for: str | None = None  # the folder of this side that it replaces, if not the project
     todays: tuple[str, ...] = ()  # files and folders that are taken from the work tree
+    test_files: tuple[str, ...] = ()  # to collect besides today's, for a test that has moved
     packages: tuple[tuple[str, str], ...] = ()  # those with other versions than are installed
     python: str | None = None

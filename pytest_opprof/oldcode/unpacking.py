@@ -7,9 +7,11 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_opprof.oldcode.git import SUBMODULE_MODE, git, git_bytes
+from pytest_opprof.oldcode.clone import Clone
+from pytest_opprof.oldcode.git import SUBMODULE_MODE, git, git_bytes, git_entries
 
 _LINK_MODE = "120000"
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class SharedFiles:
@@ -42,19 +44,17 @@ def _state(path: Path) -> tuple[int, int]:
     return found.st_size, found.st_mtime_ns
 
 
-def unpack_as_repository(repository: Path, commit: str, folder: Path, shared: SharedFiles) -> None:
+def unpack_as_repository(clone: Clone, commit: str, folder: Path, shared: SharedFiles) -> None:
     """For code that looks for `.git` or asks for its commit. It must not find the user's."""
-    _unpack(repository, commit, folder, shared)
-    hashes, common = git(repository, "rev-parse", "--show-object-format", "--git-common-dir").split(
-        "\n"
-    )
+    _unpack(clone, commit, folder, shared)
+    hashes = git(clone.root, "rev-parse", "--show-object-format")
     git(folder, "init", "--quiet", "--template=", f"--object-format={hashes}")
-    own, theirs = folder / ".git", repository / common
-    (own / "objects/info/alternates").write_bytes(os.fsencode(theirs / "objects"))  # only read
-    if (theirs / "shallow").exists():
-        shutil.copy(theirs / "shallow", own)
+    objects = "\n".join(map(str, clone.object_folders))  # which are only read
+    (folder / ".git/objects/info/alternates").write_bytes(os.fsencode(objects))
+    if clone.shallow_file.exists():
+        shutil.copy(clone.shallow_file, folder / ".git/shallow")
     tags = git_bytes(
-        repository, "for-each-ref", "--format=update %(refname) %(objectname)", "refs/tags"
+        clone.root, "for-each-ref", "--format=update %(refname) %(objectname)", "refs/tags"
     )
     git_bytes(
         folder,
@@ -66,29 +66,62 @@ def unpack_as_repository(repository: Path, commit: str, folder: Path, shared: Sh
     git(folder, "read-tree", commit)
 
 
-def _unpack(repository: Path, commit: str, folder: Path, shared: SharedFiles) -> None:
+def _unpack(clone: Clone, commit: str, folder: Path, shared: SharedFiles) -> None:
     """Through an index of its own, because `git archive` would drop some files."""
     folder.mkdir(parents=True, exist_ok=True)
     index = folder.with_name(f"{folder.name}.opprof-index")
-    git(repository, "read-tree", commit, index=index)
-    files, submodules = {}, {}
-    for entry in git(repository, "ls-files", "--stage", "-z", index=index).split("\0")[:-1]:
+    git(clone, "read-tree", commit, index=index)
+    files, submodules, wanted = {}, {}, _sparse_paths(clone, index)
+    for entry in git_entries(clone, "ls-files", "--stage", index=index):
         details, _, path = entry.partition("\t")
         mode, blob, _ = details.split()
         if mode == SUBMODULE_MODE:
             submodules[path] = blob
-        elif not shared.link((mode, blob), folder / path):
+        elif (wanted is None or path in wanted) and not shared.link((mode, blob), folder / path):
             files[path] = mode, blob
+    clone.fetch_files(commit, {blob for _, blob in files.values()})
     listed = os.fsencode("".join(f"{path}\0" for path in (*files, *submodules)))
-    options = "-z", "--stdin", f"--prefix={folder.as_posix()}/"
-    git_bytes(repository, "checkout-index", *options, index=index, given=listed)
+    settings, variables = _for_large_files(clone, listed)
+    command = *settings, "checkout-index", "-z", "--stdin", f"--prefix={folder.as_posix()}/"
+    git_bytes(clone, *command, index=index, given=listed, variables=variables)
     index.unlink()
     for path, (mode, blob) in files.items():
         if mode != _LINK_MODE:
             shared.offer((mode, blob), folder / path)
     for path, its_commit in submodules.items():
-        if (repository / path / ".git").exists():
-            _unpack(repository / path, its_commit, folder / path, shared)
+        if submodule := clone.submodule(path, its_commit):
+            _unpack(submodule, its_commit, folder / path, shared)
+
+
+def _sparse_paths(clone: Clone, index: Path) -> set[str] | None:
+    """Those of the index that a sparse work tree would hold. None if it is not sparse."""
+    marked = git_entries(clone.root, "ls-files", "-t")
+    left_out = {entry[2:] for entry in marked if entry[0] == "S"}
+    patterns = clone.root / git(clone.root, "rev-parse", "--git-path", "info/sparse-checkout")
+    if not (left_out and patterns.exists()):
+        return None
+    options = "--cached", "--ignored", f"--exclude-from={patterns}"
+    return set(git_entries(clone, "ls-files", *options, index=index)) - left_out
+
+
+def _for_large_files(clone: Clone, listed: bytes) -> tuple[list[str], dict[str, str]]:
+    """git-lfs downloads only if the work tree has contents, and then not into the user's .git."""
+    fields = git_bytes(clone, "check-attr", "-z", "--stdin", "filter", given=listed).split(b"\0")
+    paths = (os.fsdecode(fields[at - 2]) for at in range(2, len(fields), 3) if fields[at] == b"lfs")
+    if not (large := [clone.root / path for path in paths]):
+        return [], {}
+    todays = [path for path in large if path.is_file()]
+    if todays and all(map(_is_pointer, todays)):
+        return [], {"GIT_LFS_SKIP_SMUDGE": "1"}
+    # It looks for objects beside each of these folders before it downloads any.
+    objects = os.pathsep.join(map(str, clone.object_folders))
+    storage = ["-c", f"lfs.storage={scratch / 'lfs'}"] if (scratch := clone.scratch) else []
+    return storage, {"GIT_ALTERNATE_OBJECT_DIRECTORIES": objects}
+
+
+def _is_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
 
 
 def place_in(scratch: Path, root: Path) -> Path:

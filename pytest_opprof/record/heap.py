@@ -51,7 +51,7 @@ class HeapWatch:
             self._stop()
 
     def reader(self, steps: int, step_us: float) -> Callable[[], None]:
-        """To call before each of that many steps, after a collection. One usually takes `step_us`."""
+        """To call before each of that many steps, after a collection. One takes `step_us`."""
         numbers, began_ns = iter(range(1, steps + 1)), Clock.wall_ns()
 
         def read() -> None:

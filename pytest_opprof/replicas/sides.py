@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from importlib.machinery import all_suffixes
 from pathlib import Path, PurePosixPath
@@ -13,11 +14,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pytest_opprof.oldcode.cache import SNAPSHOTS, Cache, claim_build_folder, load_snapshot
+from pytest_opprof.oldcode.cache import NATIVE, SNAPSHOTS, Cache, claim_build_folder, load_snapshot
 from pytest_opprof.oldcode.checkout import Supplied, lay_over, supply_checkout
+from pytest_opprof.oldcode.clone import Clone
 from pytest_opprof.oldcode.git import GitError
 from pytest_opprof.oldcode.imports import Roots
 from pytest_opprof.oldcode.installed import Copy
+from pytest_opprof.oldcode.native import Build, BuildError
 from pytest_opprof.oldcode.packages import Overrides, PackageError, provide_versions
 from pytest_opprof.oldcode.project import Listing, Project, changed_native_file, digest, scan_below
 from pytest_opprof.oldcode.side import Side
@@ -47,6 +50,8 @@ class Sides:
         copies: Sequence[Copy],
         shared_paths: Sequence[Path],
         cache: Cache,
+        clone_at: Callable[[Path], Clone],
+        build: Build | None,
         most_kept: int = _MOST_KEPT,
     ) -> None:
         self._pool = pool
@@ -54,6 +59,9 @@ class Sides:
         self._copies = copies
         self._shared_paths = shared_paths
         self._cache = cache
+        self._clone_at = clone_at
+        self._build = build
+        self._failed: dict[Side, CannotRun] = {}
         self._most_kept = most_kept
         self._files = SharedFiles()
         self._prepared: dict[tuple[Side, Launch], _Prepared] = {}  # the last to be used comes last
@@ -70,10 +78,17 @@ class Sides:
 
     def launch(self, side: Side, like: Launch, rootdir: Path | None) -> Launch:
         """`like` and `rootdir` are the work tree's. Raises CannotRun."""
+        if side in self._failed:  # or each test would repeat a build that fails
+            raise self._failed[side]
         try:
             prepared = self._prepared.pop((side, like), None) or self._prepare(side, like, rootdir)
-        except (GitError, OSError) as error:
-            raise CannotRun(f"it could not be unpacked ({error})") from None
+        except (GitError, OSError, BuildError) as error:
+            why = (
+                str(error)
+                if isinstance(error, BuildError)
+                else f"it could not be unpacked: {error}"
+            )
+            raise self._failed.setdefault(side, CannotRun(why)) from None
         self._prepared[side, like] = prepared
         idle = [old.launch for old in self._prepared.values()][:-_MOST_WITH_REPLICAS]
         self._pool.stop(lambda seat: seat.launch in idle)
@@ -105,6 +120,8 @@ class Sides:
         if side.commit or side.snapshot:
             home = Path(tempfile.mkdtemp(dir=self._pool.folder))
             theirs = self._unpack(side, root, project, folder := place_in(home, root))
+            if self._build and changed_native_file(theirs, ours) and not side.python:
+                self._build_in(self._build, folder, root, rootdir, theirs, side)
             installed = {copy.path: copy.source for copy in self._copies if not side.python}
             supplied = supply_checkout(
                 root, folder, ours, self._shared_paths, installed, self._files
@@ -122,25 +139,44 @@ class Sides:
         identity = ascii((digest(theirs), side.packages, side.python))
         key, claims = hashlib.sha256(identity.encode()).hexdigest()[:16], ExitStack()
         builds = claim_build_folder(self._cache, key, claims) or self._pool.folder / key
+        if side.test_files and rootdir and like.start.files is not None:
+            files = [*like.start.files, *(str(rootdir / file) for file in side.test_files)]
+            like = dataclasses.replace(like, start=replace(like.start, files=sorted(set(files))))
         launch = describe_old_launch(like, roots, rootdir, self._pool.folder, builds, side.python)
         return _Prepared(launch, home, claims)
 
+    def _build_in(
+        self,
+        build: Build,
+        folder: Path,
+        root: Path,
+        rootdir: Path | None,
+        files: Listing,
+        side: Side,
+    ) -> None:
+        """The command runs where pytest's rootdir is."""
+        below = rootdir.resolve().relative_to(root) if rootdir else Path()
+        cwd = folder / below if (folder / below).is_dir() else folder
+        name = f"commit {side.commit[:10]}" if side.commit else "the baseline's code"
+        build.provide(folder, cwd, files, self._cache(NATIVE) or self._pool.folder / NATIVE, name)
+
     def _unpack(self, side: Side, root: Path, project: Project | None, folder: Path) -> Listing:
+        clone = self._clone_at(root)
         if side.commit:
-            unpack_as_repository(root, side.commit, folder, self._files)
+            unpack_as_repository(clone, side.commit, folder, self._files)
             tests = (PurePosixPath(path) for path in side.todays if path.endswith(".py"))
             conftests = {str(up / "conftest.py") for test in tests for up in test.parents}
             lacking = [path for path in conftests if not (folder / path).exists()]
             lay_over(root, folder, [*side.todays, *(p for p in lacking if (root / p).exists())])
             if project and project.has_git:
-                return project.at(side.commit)
+                return project.at(side.commit, clone)
             return project.files if project else {}
         snapshots = self._cache(SNAPSHOTS)
         snapshot = load_snapshot(snapshots, side.snapshot or "") if snapshots else None
         if not (snapshot and project):
             raise CannotRun("its copy has gone from pytest's cache")
-        snapshot.unpack(root, folder, self._files)
-        return snapshot.listing(project)
+        snapshot.unpack(clone, folder, self._files)
+        return snapshot.listing(project, clone)
 
     def _roots(
         self, root: Path, folder: Path, project: Project | None, python: str | None

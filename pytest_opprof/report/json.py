@@ -52,6 +52,7 @@ def _entry(result: Result) -> dict[str, Any]:
         "stored": result.stored,
         "compared_with": result.compared_with,
         "baseline_commit": result.baseline_commit,
+        "base_at_fault": result.base_commit,
         "processes": result.processes,
         "budgets": result.budgets,
         "time_us": result.time_us,

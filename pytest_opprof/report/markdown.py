@@ -39,6 +39,9 @@ def to_markdown(results: Sequence[Result], incomplete: str | None = None) -> str
     warnings = [f"**Warning:** {code_span(line)}\n\n" for line in terminal.warnings(ordered)]
     text += _within(warnings, _MOST_CHARS // 40, "warnings")
 
+    if inherited := [result for result in ordered if result.base_commit]:
+        text += "**These had regressed on the base branch already, and do not fail:**\n\n"
+        text += _within(list(map(_details, inherited)), _MOST_CHARS // 10, "explanations")
     accepted = [one for one in ordered if one.stored and one.baseline_work and not one.fails]
     if accepted:
         text += f"**This update accepts:**\n\n{_table(accepted, _MOST_CHARS // 20)}"

@@ -111,8 +111,11 @@ def warnings(results: Sequence[Result]) -> list[str]:
 def _remarks(result: Result) -> list[str]:
     if result.fails:  # its failure message has said it all
         return []
+    if result.base_commit:
+        return [result.reason, *result.causes, *result.notes]
     if result.verdict == "unchanged" or result.stored:
-        return result.notes
+        accepted = [result.reason] if result.verdict == "regressed" else []
+        return [*accepted, *result.notes]
     # The time is in the table already, and without it one line serves every new test.
     time = f"{format_us(result.time_us)}; " if result.time_us else ""
     return [result.reason.removeprefix(time), *result.notes]

@@ -22,6 +22,8 @@ class Baselines(Protocol):
 
     def code(self, machine: str, test: str, slot: Slot) -> BaselineCode: ...
 
+    def base(self, baseline_commit: str | None) -> BaselineCode | None: ...
+
     def project(self) -> Project | None: ...
 
 
@@ -35,6 +37,9 @@ class BaselineServer:
 
     def code(self, machine: str, test: str, slot: Slot) -> BaselineCode:
         return self._finder.find(self._store.path(machine, test), slot)
+
+    def base(self, baseline_commit: str | None) -> BaselineCode | None:
+        return self._finder.find_base(baseline_commit)
 
     def project(self) -> Project | None:
         return self._finder.project
@@ -68,10 +73,15 @@ class BaselineClient:
         answer = self._ask("code", machine, test, msgspec.msgpack.encode(slot))
         return msgspec.msgpack.decode(answer, type=BaselineCode)
 
+    def base(self, baseline_commit: str | None) -> BaselineCode | None:
+        answer = self._ask("base", baseline_commit)
+        code: BaselineCode | None = msgspec.msgpack.decode(answer, type=BaselineCode | None)
+        return code
+
     def project(self) -> Project | None:
         project: Project | None = msgspec.msgpack.decode(self._ask("project"), type=Project | None)
         return project
 
-    def _ask(self, *question: str | bytes) -> bytes:
+    def _ask(self, *question: str | bytes | None) -> bytes:
         self._channel.send(question)
         return bytes(self._channel.receive())

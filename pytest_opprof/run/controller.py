@@ -19,7 +19,6 @@ from pytest_opprof.judge.result import Result
 from pytest_opprof.model.units import plural
 from pytest_opprof.oldcode.against import check_other_side, warn_of_equal_sides
 from pytest_opprof.oldcode.baseline_code import CodeFinder
-from pytest_opprof.oldcode.cache import pytest_cache
 from pytest_opprof.options import Settings, show_path
 from pytest_opprof.report import headroom_text, terminal
 from pytest_opprof.report.message import annotation
@@ -194,7 +193,7 @@ class Controller:
         if not self._settings.paired:
             return []
         side = check_other_side(self._config, self._settings)
-        return warn_of_equal_sides(side, self._finder.project, pytest_cache(self._config))
+        return warn_of_equal_sides(self._config, side, self._finder.project)
 
     def _stored_nothing(self) -> bool:
         return self._settings.update and bool(self._results) and not self._up_to_date

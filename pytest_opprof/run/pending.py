@@ -22,6 +22,7 @@ class PendingVerdict:
     evidence: Evidence
     rules: Rules
     old_side: Side | None = None
+    old_test: str | None = None  # its id there, if it has been renamed
     find_commit: Callable[[], str | None] = lambda: None  # that recorded the baseline
     old_measured: Measured | None = None  # the last that the old side profiled
     old_warm_steps: int | None = None

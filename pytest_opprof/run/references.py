@@ -60,10 +60,9 @@ def attach_baseline(
             f"Give it that name again, or {RECORD_AGAIN}"
         )
         return
-    if settings.update:  # it is compared only with the record that it would replace
-        matches = [
-            m for m in matches if m.folder == machine and m.record.conditions == record.conditions
-        ]
+    if settings.update:  # with the record that it would replace, or else the one that gates today
+        matches = [match for match in matches if match.record.conditions == record.conditions]
+        evidence.replaces_another_machines = all(match.folder != machine for match in matches)
     if not matches:
         evidence.missing = (
             "no baseline yet" if settings.update else explain_missing(record, stored, machine)
@@ -90,7 +89,9 @@ def attach_baseline(
     versions = {name: installed_version(name) for name in baseline.environment.packages}
     now = replace(record.environment, packages=versions)
     evidence.software_changes = now.software_changes(baseline.environment)
-    other_hardware = bool(now.hardware_changes(baseline.environment)) and not settings.update
+    other_hardware = bool(now.hardware_changes(baseline.environment)) and (
+        evidence.replaces_another_machines or not settings.update
+    )
     if not record.samples and not (other_hardware and not same_work(baseline.work, record.work)):
         return
     code, upgrades = code_of(match), now.package_changes(baseline.environment)
@@ -100,28 +101,33 @@ def attach_baseline(
     evidence.only_hardware_differs = other_hardware and not (upgrades or is_edited)
     # A trace file's times do not come from the code, so running the old code says nothing.
     evidence.same_code = code.same and not upgrades and not evidence.from_files
-    if code.same and not upgrades:
-        return
+    evidence.same_files, evidence.upgrades = code.same and not evidence.from_files, upgrades
     if settings.stored_only or evidence.from_files or pending.rules.runs == 1:
         return
-    side = replace(code.side, packages=tuple(sorted(_old_versions(evidence).items())))
-    if upgrades and (settings.update or not settings.restore_packages):
-        evidence.no_source = (
-            f"the packages differ from the baseline's ({'; '.join(upgrades)}), which would slow "
-            f"both sides alike. Pass --opprof-restore-packages, or {RECORD_AGAIN}"
+    restores = bool(upgrades) and settings.restore_packages and not settings.update
+    if code.same and not restores:
+        return
+    side = code.side
+    if restores:
+        side = replace(side, packages=tuple(sorted(_old_versions(evidence).items())))
+    if code.test and code.test != evidence.test:
+        pending.old_test, side = (
+            code.test,
+            replace(side, test_files=(code.test.partition("::")[0],)),
         )
-    elif code.unavailable:
+    if code.unavailable:
         evidence.no_source = code.unavailable
     elif isinstance(restored := sides.install(side), PackageError):
         evidence.failures.append(Failure("input", f"the baseline's {restored}", fails=True))
     else:
         evidence.old_side, evidence.baseline_commit = "source", code.commit
+        pending.old_side, evidence.old_code_is_exact = side, code.exact
+        evidence.upgrades = [] if restores else upgrades
         if is_edited:
             evidence.notes.append(
                 f"{code.edited} was edited between the update and its commit, and the time of "
                 f"that edit was never compared; to be rid of this note, {RECORD_AGAIN}"
             )
-        pending.old_side, evidence.old_code_is_exact = side, code.exact
 
 
 def _abandoned_device(
@@ -137,13 +143,18 @@ def _abandoned_device(
 def advise_on_upgrade(
     result: Result, evidence: Evidence, settings: Settings, test_argument: str
 ) -> list[str]:
-    """The command that judges a failure by pairs, where only a package's version prevented it."""
-    if not (result.verdict == "regressed" and result.fails and result.compared_with == "samples"):
+    """The command that times an upgrade, where it has failed a test or could not be timed."""
+    suspected = result.verdict == "regressed" and result.fails and result.compared_with == "samples"
+    has_stored_time = bool(evidence.baseline and evidence.baseline.samples)
+    untimed = bool(evidence.record.samples) and not (has_stored_time or result.fails)
+    if not (evidence.upgrades and (suspected or untimed or evidence.no_source)) or settings.update:
         return []
     flags = [flag for flag in settings.update_flags if flag != "--opprof-stored-only"]
     command = shlex.join(["pytest", "--opprof-restore-packages", *flags, test_argument])
     old = ", ".join(f"{name} {version}" for name, version in _old_versions(evidence).items())
-    return [f"to run {old} in turns with what you have: {command}"] if old else []
+    if untimed:
+        return [f"the upgrade from {old} was not timed; to time it: {command}"]
+    return [f"to run {old} in turns with what you have: {command}"]
 
 
 def _old_versions(evidence: Evidence) -> dict[str, str]:

@@ -8,6 +8,7 @@ from pytest_opprof.baselines.folder import WORK_ONLY_FOLDER, Store
 from pytest_opprof.baselines.machine import describe_environment, machine_key
 from pytest_opprof.oldcode.against import check_other_side
 from pytest_opprof.oldcode.baseline_code import CodeFinder
+from pytest_opprof.oldcode.cache import announcer
 from pytest_opprof.options import Settings, show_path
 from pytest_opprof.run.baseline_server import BaselineClient, BaselineServer
 from pytest_opprof.run.controller import Controller
@@ -20,6 +21,7 @@ from pytest_opprof.run.worker import WorkerPlugin
 def register_plugins(config: pytest.Config, settings: Settings) -> None:
     if (launch := find_launch()) and settings.enabled:
         refuse_further_processes(config, settings)
+    announcer(config)
     register = config.pluginmanager.register
     collection = CollectedTests()
     register(collection, "opprof-collection")

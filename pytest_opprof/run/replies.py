@@ -9,6 +9,8 @@ from pytest_opprof.judge.evidence import Evidence, Failure, Sample
 from pytest_opprof.judge.work_gate import find_mismatch, hardware_could_explain
 from pytest_opprof.model.timing import Pair
 from pytest_opprof.oldcode.checkout import SHARING_ADVICE, describe_miss
+from pytest_opprof.oldcode.native import HOW_TO_BUILD
+from pytest_opprof.oldcode.side import Side
 from pytest_opprof.record.plan import Pass
 from pytest_opprof.replicas.protocol import Done, Run
 from pytest_opprof.run.measured import Measured
@@ -47,10 +49,8 @@ def from_old_side(
         )
         return Sample(failure=Failure("input" if is_ref else "old side", reason, fails=is_ref))
     if done.stale_build:
-        reason = (
-            f"{side} loaded {done.stale_build}, which was built from this side's native source. "
-            "Build that side in an environment of its own, and pass --opprof-against-python"
-        )
+        cure = _how_to_build(pending.old_side)
+        reason = f"{side} used {done.stale_build}, which was built from other native source. {cure}"
         return Sample(failure=Failure("old side", reason))
     if done.missed:
         return Sample(failure=Failure("old side", f"{side} {describe_miss(done.missed)}"))
@@ -66,7 +66,9 @@ def from_old_side(
         return Sample(failure=Failure("old side", reason))
     if pending.measured.fell_to_cpu and (device := measured.record.conditions.device) != "cpu":
         return Sample(failure=Failure("input", left_its_device(device), fails=True))
-    mismatch = _other_work(evidence, measured) if pending.old_measured is None else None
+    # Other packages may well make the same code do other work.
+    is_first_count = pending.old_measured is None and not evidence.upgrades
+    mismatch = _other_work(evidence, measured) if is_first_count else None
     stored = evidence.baseline.work if evidence.baseline else measured.record.work
     is_hardware = evidence.only_hardware_differs and hardware_could_explain(
         stored, measured.record.work
@@ -110,6 +112,12 @@ def from_both_sides(pending: PendingVerdict, this: Done, old: Done, run: Run, ro
     # A side that was left without turns has no time either, which is not its fault.
     ours_failed_first = (this.lost or this.failure) and not (old.lost or old.failure or old.leak)
     return ours if theirs.alone or (ours_failed_first and not theirs.missing) else theirs
+
+
+def _how_to_build(side: Side | None) -> str:
+    if side and side.python:
+        return "Drop --opprof-against, so that the other interpreter runs the build that it has"
+    return "Build it in that folder" if side and side.folder else HOW_TO_BUILD
 
 
 def _fewest(*warm_steps: int | None) -> int | None:

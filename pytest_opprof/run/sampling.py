@@ -67,12 +67,13 @@ class Sampler:
     timeout_s: float
     say: Callable[[str], None]
 
-    def gather_evidence(self) -> None:
+    def gather_evidence(self, only: PendingVerdict | None = None) -> None:
+        judged = [only] if only else self.measurements
         works = (pending.measured.record.work for pending in self.measurements)
         self.pool.process_bytes = process_bytes(works)
         while needs := [
             (pending, need)
-            for pending in self.measurements
+            for pending in judged
             if (need := next_sample(pending.evidence, pending.rules))
         ]:
             first, need = needs[0]
@@ -84,7 +85,7 @@ class Sampler:
                     pending.evidence = pending.evidence.add(sample)
             else:
                 first.evidence = first.evidence.add(self._take(first, need))
-        for pending in self.measurements:
+        for pending in () if only else judged:
             lacks_lines = pending.measured.lacks_kernel_lines
             if lacks_lines and lines_would_explain(pending.evidence, pending.rules):
                 pending.evidence = pending.evidence.add(self._find_kernel_lines(pending))
@@ -232,4 +233,5 @@ class Sampler:
             )
             for pending in self.measurements
         ]
-        return Run(self.test, self.defaults, passes, requests)
+        test = wanted[0].old_test if old_side else None
+        return Run(test or self.test, self.defaults, passes, requests)

@@ -21,6 +21,7 @@ from pytest_opprof.replicas.lock import DeviceLock
 from pytest_opprof.replicas.pool import Pool
 from pytest_opprof.report.json import junit_properties
 from pytest_opprof.report.message import failure_message
+from pytest_opprof.run.base_branch import weigh_base
 from pytest_opprof.run.baseline_server import Baselines
 from pytest_opprof.run.body import forget_stored_error, is_skip, measured_body, stored_error
 from pytest_opprof.run.measurer import Measurer
@@ -48,6 +49,7 @@ class WorkerSession:
     ) -> None:
         self._config = session.config
         self._settings = settings
+        self._baselines = baselines
         self._progress = progress
         self._lock = DeviceLock(self.say_waiting)
         self._pool = pool
@@ -168,7 +170,7 @@ class WorkerSession:
             self._lock.hold(names - {"cpu"} if self._settings.work_only else names, self._test)
             self._verdicts.attach_references(pending)
             self._gather_evidence(pending)
-        decisions = list(map(self._decide, pending))
+        decisions = [self._decide(measurement, pending) for measurement in pending]
         if self._settings.headroom:
             for one, decision in zip(pending, decisions, strict=True):
                 decision.result.headroom = self._headroom.find(one.measured, decision.result)
@@ -185,9 +187,16 @@ class WorkerSession:
         return decisions
 
     def _gather_evidence(self, pending: list[PendingVerdict]) -> None:
-        Sampler(
+        self._sampler(pending).gather_evidence()
+
+    def _decide(self, pending: PendingVerdict, others: list[PendingVerdict]) -> Decision:
+        find_base = self._baselines.base
+        return weigh_base(pending, pending.decide(), find_base, self._sampler(others))
+
+    def _sampler(self, measurements: list[PendingVerdict]) -> Sampler:
+        return Sampler(
             self._test,
-            pending,
+            measurements,
             self._pool,
             self._verdicts.alone,
             self._verdicts.this_side,
@@ -195,10 +204,7 @@ class WorkerSession:
             self._settings.defaults,
             self._timeout_s(),
             self.say,
-        ).gather_evidence()
-
-    def _decide(self, pending: PendingVerdict) -> Decision:
-        return pending.decide()
+        )
 
     def _timeout_s(self) -> float:
         call_s = (Clock.wall_ns() - self._call_began_ns) / 1e9

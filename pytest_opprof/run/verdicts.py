@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shlex
 import sys
@@ -16,10 +17,12 @@ from pytest_opprof.judge.evidence import Rules
 from pytest_opprof.judge.verdict import Decision
 from pytest_opprof.marker import is_perf_test, options_for
 from pytest_opprof.oldcode.against import check_other_side
-from pytest_opprof.oldcode.cache import pytest_cache
-from pytest_opprof.oldcode.git import GitError, git
+from pytest_opprof.oldcode.cache import announcer, clone_at, pytest_cache
+from pytest_opprof.oldcode.clone import Clone
+from pytest_opprof.oldcode.git import GitError, git, is_shallow, own_environment
 from pytest_opprof.oldcode.imports import Roots
 from pytest_opprof.oldcode.installed import Packages, find_copies, find_stale_file, stale_copy_notes
+from pytest_opprof.oldcode.native import Build
 from pytest_opprof.oldcode.side import Side
 from pytest_opprof.options import Settings, show_path
 from pytest_opprof.record.explain.user_code import UserCode
@@ -38,20 +41,26 @@ from pytest_opprof.run.references import advise_on_upgrade, attach_baseline
 __tracebackhide__ = True
 
 
-def bisect_notes(root: Path, settings: Settings, baseline: str | None, test: str) -> list[str]:
-    """Nothing unless several commits could be the cause. `baseline` is its commit, if known."""
-    good = settings.against or baseline
+def bisect_notes(
+    clone: Clone, settings: Settings, good: str | None, bad: str | None, test: str
+) -> list[str]:
+    """Nothing unless several commits could be the cause. `bad` is the base, if it is at fault."""
     if good is None or settings.update or settings.against_python or settings.against_packages:
         return []
     try:
-        good = git(root, "merge-base", "--end-of-options", good, "HEAD")
-        commits = int(git(root, "rev-list", "--count", f"{good}..HEAD"))
+        good = git(clone, "merge-base", "--end-of-options", good, bad or "HEAD")
+        commits = int(git(clone, "rev-list", "--count", f"{good}..{bad or 'HEAD'}"))
     except GitError:  # a folder, or no repository
         return []
     flags = {"--opprof-work-only": settings.work_only, "--opprof-benchmarks": settings.benchmarks}
     arguments = [*(flag for flag, given in flags.items() if given), test]
-    command = shlex.join(["opprof", "bisect", good[:10], "--", *arguments])
-    return [f"to find which of {commits} commits did it: {command}"] if commits > 1 else []
+    if settings.build:
+        arguments.insert(0, f"--opprof-build={settings.build}")
+    # A shallow clone can fetch a commit only by its whole name.
+    ends = [end if is_shallow(clone.root) else end[:10] for end in filter(None, (good, bad))]
+    command = shlex.join(["opprof", "bisect", *ends, "--", *arguments])
+    which = f"which of {commits} commits" if commits > 1 else "the line that"
+    return [f"to find {which} did it: {command}"] if commits > 1 or bad else []
 
 
 _HASH_DIGITS = 8  # enough to tell one file's versions apart
@@ -81,14 +90,21 @@ class Verdicts:
         self._own_places = Roots(str(root), "", installed=installed)
         self._packages = Packages(copy.path for copy in self._copies)
         cache = pytest_cache(self._config)
-        self._sides = Sides(pool, project, self._copies, settings.shared_paths, cache)
+        variables = own_environment(dict(interpreter.env))
+        build = (
+            Build(settings.build, variables, announcer(self._config)) if settings.build else None
+        )
+        clones = functools.partial(clone_at, self._config)
+        self._sides = Sides(
+            pool, project, self._copies, settings.shared_paths, cache, clones, build
+        )
         self._config.add_cleanup(self._sides.close)
         self._other_side = check_other_side(self._config, settings) if settings.paired else None
         try:
             if self._other_side:
                 self.launch_of(self._other_side)
         except CannotRun as error:
-            raise pytest.UsageError(f"--opprof-against={settings.against}: {error}") from None
+            raise pytest.UsageError(f"{settings.against} cannot run: {error}") from None
         sources = {copy.path: root / copy.source for copy in self._copies}
         self.code = UserCode(self._config.rootpath, sources)
 
@@ -163,9 +179,16 @@ class Verdicts:
         if not self._job:  # these commands start one process
             test = self._argument(item)
             result.notes += advise_on_upgrade(result, pending.evidence, self._settings, test)
-            if result.verdict == "regressed" and result.fails:
-                root, commit = self._config.rootpath, pending.find_commit()
-                result.notes += bisect_notes(root, self._settings, commit, test)
+            if result.verdict == "regressed" and (result.fails or result.base_commit):
+                good = self._other_side.commit if self._other_side else pending.find_commit()
+                clone = clone_at(self._config, Path(self._own_places.this))
+                result.notes += bisect_notes(clone, self._settings, good, result.base_commit, test)
+        if result.base_commit:
+            result.causes.insert(
+                0,
+                f"the base, {result.base_commit[:10]}, is at fault: it had regressed already, and "
+                "this change adds nothing past the tolerance",
+            )
         result.machine = self._machine(pending)
         paired, old = self._settings.paired, pending.old_measured
         traces = [*pending.timelines] or [

@@ -229,10 +229,10 @@ class RankSession(WorkerSession):
         for one in pending:
             add_ranks(one, self._shares)
 
-    def _decide(self, pending: PendingVerdict) -> Decision:
+    def _decide(self, pending: PendingVerdict, others: list[PendingVerdict]) -> Decision:
         evidence = pending.evidence
         if not evidence.record.other_ranks:  # a trace file, or no figures
-            return super()._decide(pending)
+            return pending.decide()
         decision, rank = decide_for_ranks(evidence, pending.rules)
         evidence.record = equal_ranks_once(evidence.record, pending.rules)
         name = evidence.record.name

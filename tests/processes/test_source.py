@@ -61,6 +61,7 @@ def test_a_fresh_clone_of_a_squashed_branch_from_another_cpu(project, tmp_path, 
     assert f"time compared with commit {squashed[:10]}" in run.text
 
     monkeypatch.chdir(tmp_path / "shallow")
+    project.git("remote", "remove", "origin", cwd=tmp_path / "shallow")
     run = project.check("--opprof-markdown=out.md", runs=None, subprocess=True, PYTHONPATH="")
     assert (run.ret, run.only["verdict"], run.only["compared_with"]) == (1, "not_compared", "work")
     assert "fetch-depth: 0" in run.only["reason"]
@@ -153,7 +154,7 @@ def test_an_upgraded_package_is_named_and_an_update_refreshes_it(
     install("2.0")
     project.write(source + "  # a comment")
     run = project.check(runs=None)
-    assert (run.only["compared_with"], "helper-lib 1.0 -> 2.0" in run.text) == ("samples", True)
+    assert (run.only["compared_with"], "helper-lib 1.0 -> 2.0" in run.text) == ("source", True)
     project.update()
     assert stored() == {"helper-lib": "2.0"}
 

@@ -41,7 +41,8 @@ MAY_IMPORT = {
     "pytest_benchmark": GATE,
     "history": GATE,
     "doctor": {"baselines", "model", "pytest", "torch"},  # the last two in the tests that it copies
-    "commands": ANALYSIS | {"judge", "report", "headroom", "history", "oldcode", "doctor"},
+    "commands": ANALYSIS
+    | {"judge", "report", "headroom", "history", "oldcode", "doctor", "replicas"},
     "cli": {"commands"},
     "__init__": {"fixture", "count"},
 }

@@ -5,20 +5,23 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from pytest_opprof.history.bisect.readings import Answer, Question, read_result
-from pytest_opprof.history.repository import find_shared_paths
+from pytest_opprof.history.repository import BadInput, find_build_command, find_shared_paths
 from pytest_opprof.judge.evidence import Rules
 from pytest_opprof.oldcode.checkout import describe_miss
+from pytest_opprof.oldcode.clone import Clone
 from pytest_opprof.oldcode.git import own_environment
 from pytest_opprof.oldcode.installed import find_copies
+from pytest_opprof.oldcode.native import HOW_TO_BUILD, Build
 from pytest_opprof.oldcode.project import scan_project
 from pytest_opprof.oldcode.side import Side
+from pytest_opprof.options import refuse_build_command
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.plan import ALL_WORK, SCHEDULED_WORK, TIME
 from pytest_opprof.replicas.launch import as_interpreter, for_pairs, launch_in
@@ -37,11 +40,17 @@ class Answers:
     """Every commit runs in a checkout of its own. The repository is only read."""
 
     def __init__(
-        self, top: Path, cwd: Path, arguments: Sequence[str], copied: Sequence[str]
+        self,
+        clone: Clone,
+        cwd: Path,
+        arguments: Sequence[str],
+        copied: Sequence[str],
+        pool: Pool,
+        say: Callable[[str], None],
     ) -> None:
-        self._top = top
+        self._top = top = clone.root
         self._copied = tuple(copied)  # paths below the top
-        self._pool = Pool()
+        self._pool = pool
         self._lock = DeviceLock(lambda phase: None)
         # As under `python -m pytest`, the first entry is the current folder.
         given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -53,11 +62,19 @@ class Answers:
         project = scan_project(top)
         copies = find_copies(top, project.files, sys_path)
         shared = find_shared_paths(top, cwd)
-        self._sides = Sides(self._pool, project, copies, shared, lambda name: None, _CHECKOUTS)
+        command = find_build_command(top, cwd, arguments)
+        if problem := refuse_build_command(command):
+            raise BadInput(problem)
+        build = (
+            Build(command, own_environment(), lambda text: say(f"{text}; ")) if command else None
+        )
+        self._sides = Sides(
+            pool, project, copies, shared, lambda name: None, lambda root: clone, build, _CHECKOUTS
+        )
 
     def close(self) -> None:
         self._lock.release()
-        self._pool.close()
+        self._sides.close()
 
     def answer(self, question: Question, limit_s: float) -> Answer:
         """`limit_s` is for one run of one test."""
@@ -155,7 +172,7 @@ def _trouble(done: Done) -> str | None:
     if done.leak:
         return f"it imported {done.leak} from the work tree, and not from the commit"
     if done.stale_build:
-        return f"it loaded {done.stale_build}, which was built from other native source"
+        return f"it used {done.stale_build}, built from other native source. {HOW_TO_BUILD}"
     if done.missed:
         return f"it {describe_miss(done.missed)}"
     return done.lost or (done.failure and f"the test {done.failure}")

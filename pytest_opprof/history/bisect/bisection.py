@@ -21,7 +21,9 @@ from pytest_opprof.history.bisect.search import bisect
 from pytest_opprof.history.commits import read_graph, read_subject
 from pytest_opprof.history.repository import BadInput, need_commit, need_repository
 from pytest_opprof.model.units import plural
-from pytest_opprof.oldcode.git import git
+from pytest_opprof.oldcode.clone import Clone
+from pytest_opprof.oldcode.git import git, recorded_parents
+from pytest_opprof.replicas.pool import Pool
 from pytest_opprof.report.files import write_whole
 
 
@@ -76,14 +78,19 @@ class Bisection:
         refs: tuple[str, str],
         arguments: Sequence[str],
         copied: Sequence[Path],
+        pool: Pool,
         say: Callable[[str], None],
     ) -> None:
         self._cwd = Path.cwd().resolve()
         self._top = top = need_repository(self._cwd)
-        self._good, self._bad = good, bad = [need_commit(top, ref) for ref in refs]
-        self._graph = read_graph(top, good, bad)
+        self._pool = pool
+        self._clone = clone = Clone(top, lambda name: pool.folder, lambda text: say(f"{text}\n"))
+        self._good, self._bad = good, bad = [need_commit(clone, ref) for ref in refs]
+        while clone.merge_base(good, bad) == good and _is_cut_off(clone, good, bad):
+            clone.deepen(bad)
+        self._graph = read_graph(clone, good, bad)
         if len(self._graph.path(good, bad)) < 2:
-            raise BadInput(_why_no_path(top, refs, good, bad))
+            raise BadInput(_why_no_path(clone, refs, good, bad))
         if flag := next((one for one in arguments if one.startswith(_OURS_TO_SET)), None):
             raise BadInput(f"bisect chooses both sides of each run itself; drop {flag}")
         self._arguments = arguments
@@ -93,7 +100,7 @@ class Bisection:
         self._say = say
         self._followed: str | None = None
         self._runs_done = 0
-        self.subject = functools.cache(functools.partial(read_subject, top))
+        self.subject = functools.cache(functools.partial(read_subject, clone))
 
     def run(self) -> Findings:
         """After Ctrl-C the journal stays. Otherwise the same command will measure afresh."""
@@ -101,7 +108,9 @@ class Bisection:
         self._say(f"{commits} from {self._good[:10]} to {self._bad[:10]}\n")
         if earlier := len(self._journal.answers):
             self._say(f"resuming after {plural(earlier, 'run')}, kept in {self._journal.path}\n")
-        with closing(Answers(self._top, self._cwd, self._arguments, self._copied)) as runs:
+        with closing(
+            Answers(self._clone, self._cwd, self._arguments, self._copied, self._pool, self._say)
+        ) as runs:
             try:
                 findings = bisect(
                     self._graph, self._good, self._bad, functools.partial(self._ask, runs)
@@ -135,10 +144,16 @@ class Bisection:
         return answer
 
 
-def _why_no_path(top: Path, refs: tuple[str, str], good: str, bad: str) -> str:
+def _is_cut_off(clone: Clone, good: str, bad: str) -> bool:
+    """Whether a shallow clone lacks some of a branch that was merged between the two."""
+    parents = read_graph(clone, good, bad).parents
+    return any(recorded_parents(clone, commit) for commit in parents if not parents[commit])
+
+
+def _why_no_path(clone: Clone, refs: tuple[str, str], good: str, bad: str) -> str:
     if good == bad:
         return f"{refs[0]} and {refs[1]} are the same commit. Give an older commit as GOOD"
-    if read_graph(top, bad, good).path(bad, good):
+    if read_graph(clone, bad, good).path(bad, good):
         return f"{refs[0]} is newer than {refs[1]}. Give the older, good commit first"
     return (
         f"{refs[0]} is not an ancestor of {refs[1]}. Start from the commit that they share: "

@@ -10,6 +10,7 @@ from pytest_opprof.oldcode import project as project_files
 from pytest_opprof.oldcode.baseline_code import CodeFinder
 from pytest_opprof.oldcode.cache import SNAPSHOTS, load_snapshot
 from pytest_opprof.oldcode.checkout import supply_checkout
+from pytest_opprof.oldcode.clone import Clone
 from pytest_opprof.oldcode.installed import find_copies, stale_copy_notes
 from pytest_opprof.oldcode.unpacking import SharedFiles
 from pytest_opprof.options import read_settings
@@ -94,15 +95,6 @@ def test_commits_that_differ_in_prose_or_baselines_share_an_old_side(recorded):
     assert (first.side, first.commit != second.commit) == (second.side, True)
 
 
-def test_changed_native_source_rules_the_old_code_out(recorded):
-    edit(recorded, "kernel.cu")
-    recorded.commit()
-    edit(recorded)
-    assert find(recorded).unavailable is None
-    edit(recorded, "kernel.cu")
-    assert "kernel.cu has changed" in find(recorded).unavailable
-
-
 @pytest.mark.parametrize("has_git", [True, False])
 def test_a_snapshot_keeps_only_source_that_git_lacks(project, tmp_path, has_git):
     project.write(STEP)
@@ -124,7 +116,7 @@ def test_a_snapshot_keeps_only_source_that_git_lacks(project, tmp_path, has_git)
     )
     assert ("kept.py" in snapshot.changed) == (not has_git)
     assert not [path for path in snapshot.changed if path.startswith(("env", "weights"))]
-    snapshot.unpack(project.path, tmp_path / "old", SharedFiles())
+    snapshot.unpack(Clone(project.path, lambda name: None, print), tmp_path / "old", SharedFiles())
     files = project_files.scan_project(project.path).files
     supply_checkout(project.path, tmp_path / "old", files, (), {}, SharedFiles())
     assert (tmp_path / "old/model.py").read_text() == before
