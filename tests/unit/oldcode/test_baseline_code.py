@@ -77,6 +77,7 @@ def test_a_shallow_clone_knows_equal_code_but_has_no_commit(recorded):
     (recorded.path / ".git/shallow").write_text(recorded.commit() + "\n")
     assert find(recorded, "--cache-clear").same
     edit(recorded)
+    (recorded.path / ".git/shallow").write_text(recorded.commit() + "\n")
     assert "fetch-depth: 0" in find(recorded).unavailable
 
 
