@@ -243,7 +243,7 @@ class Opprof:
     def _complete(self, name: str | None, options: Options, *steppers: Stepper) -> Measurement:
         for _ in pausing_coverage(self._run(name, options, *steppers)):
             pass
-        return self._measurement(name, options, steppers[0].first_result)
+        return self._measurement(name, options, steppers[0].result)
 
     def _measurement(self, name: str | None, options: Options, result: object) -> Measurement:
         if self._measurer is None or not options.enabled:

@@ -15,9 +15,11 @@ from pytest_opprof.count.memory import live_at_peak, rounding
 from pytest_opprof.count.operators import tabulate
 from pytest_opprof.count.rows import per_step
 from pytest_opprof.count.steps import Step, nest, split_steps, sync_finder
+from pytest_opprof.lanes.swimlanes import is_communication
 from pytest_opprof.model.work import Count, Work
 from pytest_opprof.traces import labels
 from pytest_opprof.traces.events import Kind, Trace
+from pytest_opprof.traces.intervals import length_ns, union
 from pytest_opprof.traces.launches import starts_kernel
 
 _RECURS = 3
@@ -39,11 +41,35 @@ class Counted(Struct):
 def count_work(cycles: Sequence[Trace], *, has_kernels: bool, has_memory: bool) -> Counted:
     by_cycle = [split_steps(trace) for trace in cycles]
     counted = count_steps(by_cycle, has_kernels=has_kernels, has_memory=has_memory)
-    if has_memory and cycles[-1].device == "cuda":
+    if has_kernels:
+        counted.device_us = [_own_busy_ns(step) / 1000 for step in counted.steps]
+    if any(map(_replays_a_graph, counted.steps)):
+        _leave_out_what_a_graph_hides(counted)
+    elif has_memory and cycles[-1].device == "cuda":
         blocks = counted.steps[-1].allocations
         both = {"allocated_bytes": rounding(blocks), "peak_bytes": rounding(live_at_peak(blocks))}
         counted.work.rounding = both
     return counted
+
+
+def _own_busy_ns(step: Step) -> int:
+    """A collective's kernel runs until its peers arrive, which only the wall time should bear."""
+    own = [event for event in step.device if not is_communication(event)]
+    return length_ns(union(own)) or step.busy_ns
+
+
+def _replays_a_graph(step: Step) -> bool:
+    return any(starts_kernel(event) and "GraphLaunch" in event.name for event in step.host)
+
+
+def _leave_out_what_a_graph_hides(counted: Counted) -> None:
+    """A replay calls no operator and allocates nothing, which is not to say that it costs none."""
+    for counts in (counted.work.counts, counted.series):
+        for name in ("flops", "allocated_bytes", "peak_bytes", "compiled_kernels"):
+            counts.pop(name, None)
+    if counted.work.ran_compiled:
+        counted.work.counts["compiled_kernels"] = counted.work.counts["kernel_count"]
+    counted.notes.append("FLOPs and memory are not counted: a CUDA graph's replay hides them")
 
 
 def count_steps(by_cycle: list[list[Step]], *, has_kernels: bool, has_memory: bool) -> Counted:

@@ -94,6 +94,12 @@ def check_known_steps(run: Run, project: Project, device: str) -> Iterator[Check
         _expect(run, "test_counts two kernels", **kernels(2))
         return "both were measured"
 
+    def replays() -> str:
+        kernels = _result(run, replayed)["kernel_count"]
+        if replayed in run.errors:
+            raise _Failed(f"{run.errors[replayed]}. {_REPORT}")
+        return f"it ran {kernels} kernels, and its result could be read"
+
     def thirty_profiles() -> str:
         for number in range(30):
             _expect(run, f"test_thirty_profiles {number}", **kernels(1))
@@ -112,6 +118,12 @@ def check_known_steps(run: Run, project: Project, device: str) -> Iterator[Check
     yield _checked("backward", backward)
     compiled = {"flops": _PRODUCT_FLOPS, "graph_breaks": 0, "recompiles": 0}
     yield _checked("compiled step", lambda: _expect(run, "test_compiled", **compiled))
+    whole, replayed = (
+        f"test_compiled_in_mode[{mode}]" for mode in ("fullgraph", "reduce-overhead")
+    )
+    yield _checked("fullgraph", lambda: _expect(run, whole, **compiled))
+    if replayed in run.results or replayed in run.errors:
+        yield _checked("reduce-overhead", replays)
     if device_type == "cuda":
         yield _checked("captured graph", lambda: _expect(run, "test_graph", kernel_count=2))
     if device_type != "cpu":
@@ -126,14 +138,16 @@ def check_gate(kind: str, run: Run) -> Iterator[Check]:
             raise _Failed(f"a false alarm: {failed[0]['reason']}. {_QUIETER}")
         return f"{len(results)} of {len(results)} passed"
 
-    def planted() -> str:
-        result = _result(run, "test_planted")
+    def planted(test: str = "test_planted") -> str:
+        result = _result(run, test)
         if result["verdict"] != "regressed":
             raise _Failed(f"{result['verdict']}: {result['reason']}. {_QUIETER}")
         return f"caught at {format_change(result['change'] or 0)}"
 
     yield _checked(f"unchanged, {kind}", unchanged)
     yield _checked(f"slowdown, {kind}", planted)
+    if "test_large" in run.results or "test_large" in run.errors:
+        yield _checked(f"60% of the memory, {kind}", lambda: planted("test_large"))
 
 
 def check_noise(stored: Run, paired: Run) -> Check:

@@ -78,3 +78,16 @@ def test_compiled(opprof: Any) -> None:
     # Inductor takes a minute on a CPU, and needs a C compiler on any device.
     backend = "inductor" if TYPE in ("cuda", "xpu") and shutil.which("cc") else "aot_eager"
     opprof(torch.compile(lambda x: torch.mm(x, x).neg().abs(), backend=backend), matrix())
+
+
+@pytest.mark.parametrize("mode", ["fullgraph", "reduce-overhead"])
+def test_compiled_in_mode(opprof: Any, mode: str) -> None:
+    uses_inductor = TYPE == "cuda" and shutil.which("cc")
+    if mode == "reduce-overhead" and not uses_inductor:
+        pytest.skip("CUDA graphs need CUDA or ROCm, and a C compiler")
+    options: dict[str, Any] = {"mode": mode} if mode != "fullgraph" else {"backend": "aot_eager"}
+    step = torch.compile(lambda x: torch.mm(x, x).neg().abs(), fullgraph=True, **options)
+    with torch.no_grad():
+        result = opprof(step, matrix())
+    assert result.shape == (SIDE, SIDE)
+    result.sum().item()  # a result that a later replay has overwritten would raise

@@ -16,14 +16,14 @@ from msgspec import Struct
 from pytest_opprof.model.timing import Positive
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices import find_device, release_memory
-from pytest_opprof.record.devices.base import Device
+from pytest_opprof.record.devices.base import Device, beyond_the_cache_bytes
 from pytest_opprof.record.process_state import torch_threads
 
 Work = Callable[[], object]
 
 MEASURABLE_DTYPES = frozenset({"float64", "float32", "tf32", "float16", "bfloat16"})
 # From what fits a core's own cache to more than any last-level cache that one process can fill.
-_SIZES_BYTES = [1 << power for power in range(17, 29)]
+_SIZES_BYTES = [1 << power for power in range(17, beyond_the_cache_bytes().bit_length())]
 _SIDES = [128, 256, 512, 1024, 2048, 4096, 8192]
 # No larger product is tried after one that takes this long: its rate has levelled off.
 _LONG_NS = 10_000_000

@@ -89,8 +89,9 @@ def compare_pairs(
     if answer == "improved" and is_confirmed:
         return _unless_slower_outside(evidence, replace(found, verdict=answer, remark=confirmed))
     if answer in ("unchanged", "improved"):
-        may_be_a_gain = estimate.value < -limit and not last
-        return _unless_slower_outside(evidence, replace(found, open=may_be_a_gain))
+        # Sides that ran one after the other may have met the machine in different states.
+        is_unsure = estimate.value < -limit or (taken == 1 and not pairs[0].in_turns)
+        return _unless_slower_outside(evidence, replace(found, open=is_unsure and not last))
 
     if why := limits.why_no_more(evidence):
         lowest = min(ratio_score(pair, metric).value for pair in pairs)

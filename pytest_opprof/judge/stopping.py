@@ -88,10 +88,7 @@ def _next_timing(evidence: Evidence, rules: Rules, found: Assessment) -> Need | 
     will_store = rules.update and is_outdated(evidence, rules)
     needless = will_store and not evidence.replaces_another_machines
     if evidence.can_pair and not evidence.pairs and not needless:
-        # An accelerator's times are steady and its memory is scarce, so stored samples screen.
-        screened = alone[0].device_us and found.times
-        if not screened or any(time.open or time.verdict != "unchanged" for time in found.times):
-            return Need(Take.PAIR, counts=_doubts_old_work(evidence))
+        return Need(Take.PAIR, counts=_doubts_old_work(evidence))
 
     failed = _fails(worst, rules)
     unexplained = worst == "regressed" and len(evidence.pairs) == 1 and not evidence.old_record

@@ -92,9 +92,9 @@ def compare_samples(
     on_device = metric == "time_us" and bool(new[0].device_us)
     in_one_job = evidence.record.conditions.ranks > 1  # its repeats agree however it is disturbed
     independent = not (evidence.from_files or in_one_job)
-    steady = on_device or (independent and _agree_closely(new, old, metric))
+    steady = (on_device and not in_one_job) or (independent and _agree_closely(new, old, metric))
     ours, theirs = ([time_score(one, metric) for one in side] for side in (new, old))
-    live_device = on_device and not evidence.from_files
+    live_device = on_device and independent
     noise = _DEVICE_NOISE if live_device else _STEADY_NOISE if steady else _HOST_NOISE
     estimate = difference(ours, theirs, noise)
     estimate = replace(estimate, value=_log_ratio(new, old, metric))

@@ -54,13 +54,14 @@ class CompileTime(Struct, frozen=True):
 
 
 class Pair(Struct):
-    """Two samples whose rounds were taken in turns."""
+    """A sample of each side, taken under the same conditions."""
 
     new: Timing
     old: Timing
     root: int = 0  # the pairs of one root share a hash seed and an address layout
     pid: int = 0  # of the new side
     took_s: float = 0.0  # with its set-up
+    in_turns: bool = True  # or else one after the other, for want of memory
 
 
 def steps_us(sample: Timing, metric: str) -> list[float]:

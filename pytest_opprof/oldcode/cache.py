@@ -18,7 +18,12 @@ from pytest_opprof.model.units import printable
 from pytest_opprof.oldcode.clone import Clone
 from pytest_opprof.oldcode.git import find_commit
 from pytest_opprof.oldcode.project import LARGEST_SOURCE_BYTES, Listing, Project, digest
-from pytest_opprof.oldcode.unpacking import SharedFiles, make_real_folder, unpack_as_repository
+from pytest_opprof.oldcode.unpacking import (
+    SharedFiles,
+    make_link,
+    make_real_folder,
+    unpack_as_repository,
+)
 
 SNAPSHOTS, PACKAGES, BUILDS = "opprof-snapshots", "opprof-packages", "opprof-builds"
 NATIVE = "opprof-native"
@@ -111,7 +116,7 @@ class Snapshot(Struct):
             if (content := Path(self.folder, blob)).exists():
                 shutil.copy(content, target / path)
             elif (clone.root / path).exists():  # too large to be source, so it is treated as data
-                (target / path).symlink_to(clone.root / path)
+                make_link(target / path, clone.root / path)
 
 
 @contextmanager

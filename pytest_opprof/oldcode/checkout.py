@@ -20,7 +20,7 @@ import pytest
 from msgspec import Struct
 
 from pytest_opprof.oldcode.project import CACHES, LARGEST_SOURCE_BYTES, is_environment
-from pytest_opprof.oldcode.unpacking import SharedFiles, make_real_folder
+from pytest_opprof.oldcode.unpacking import SharedFiles, make_link, make_real_folder
 
 _MOST_BYTES = 128 << 20  # of data in all, which is copied in a fraction of a second
 _LEAST_FILE_BYTES = 16 << 10  # making a file takes about as long as copying this much
@@ -90,7 +90,7 @@ class _Supplier:
             is_source = place in self._files and not source.is_symlink()
             if not is_source and not any(map(Path.is_symlink, place.parents)):
                 place.parent.mkdir(parents=True, exist_ok=True)
-                place.symlink_to(source)
+                make_link(place, source)
 
     def plan_what_git_lacks(self, folder: Path, place: Path) -> None:
         if not (folder.is_dir() and place.is_dir()) or place.is_symlink():
@@ -164,7 +164,7 @@ class _Supplier:
         is_link = source.is_symlink() or place in self._outward
         if is_link and real.is_relative_to(self._root) and self._place_of(real) != place:
             make_real_folder(self._checkout, place.parent)
-            place.symlink_to(self._place_of(real))  # a copy could bring the new code along
+            make_link(place, self._place_of(real))  # a copy could bring the new code along
         elif source.is_file() and not place.exists():
             yield place, source
         elif source.is_dir() and not os.access(source, os.R_OK):

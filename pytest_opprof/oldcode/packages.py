@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
@@ -84,7 +85,9 @@ def _installer() -> list[str]:
 
 def _run(command: list[str]) -> str | None:
     """What went wrong, if anything."""
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    # NVIDIA's images pin every package by a file of constraints, which is meant for their own.
+    env = os.environ | dict.fromkeys(("PIP_CONSTRAINT", "UV_CONSTRAINT"), os.devnull)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
     if not done.returncode:
         return None
     # The last error and what follows it, since uv and Python may wrap one over several lines.

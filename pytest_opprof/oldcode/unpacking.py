@@ -124,6 +124,17 @@ def _is_pointer(path: Path) -> bool:
         return file.read(len(_LFS_POINTER)) == _LFS_POINTER
 
 
+def make_link(place: Path, source: Path) -> None:
+    """Windows allows symbolic links only with a privilege. A copy then serves as well."""
+    try:
+        place.symlink_to(source)
+    except OSError:
+        if source.is_dir():
+            shutil.copytree(source, place)
+        elif source.exists():
+            shutil.copy2(source, place)
+
+
 def place_in(scratch: Path, root: Path) -> Path:
     """Where to unpack: as deep as the work tree, so that no `../..` leads out of `scratch`."""
     return scratch / root.relative_to(root.anchor)

@@ -17,15 +17,16 @@ from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.torch_private.dispatch import OperatorWatch, is_in_backward
 from pytest_opprof.record.torch_private.dynamo import (
     CompileClock,
+    FrameWatch,
     abandoned_frames,
     compiler_in_use,
     eager_for_now,
-    frames_compiled,
     keep_records,
 )
 from pytest_opprof.record.torch_private.host_profile import HostProfile
 from pytest_opprof.record.torch_private.inductor import ready_inductor
 from pytest_opprof.record.torch_private.profiler import ProfilerGuard
+from pytest_opprof.record.torch_private.results import is_costly_to_keep
 from pytest_opprof.traces import labels
 
 __tracebackhide__ = True
@@ -51,21 +52,24 @@ class FirstSteps:
         main, *others = steppers
         ready_inductor()
         keep_records()
-        frames = frames_at_start = frames_compiled()
+        frames, compiled = FrameWatch(), False
         for number in range(_MOST_STEPS):
             if main.left <= reserved:
                 break
             if number:
-                yield from self._later_call(main, compiled=frames > frames_at_start)
+                yield from self._later_call(main, compiled=compiled)
             else:
                 yield from self._first_call(main)
             for stepper in others:
                 yield from stepper.step()
-            frames, frames_before = frames_compiled(), frames
-            if number and frames == frames_before:
+            if not number and self._plan.max_steps is None:
+                for stepper in steppers:
+                    stepper.forget_result_if(is_costly_to_keep)
+            compiled |= (compiled_again := frames.look())
+            self._recording.notes += abandoned_frames(frames.latest)
+            if number and not compiled_again:
                 break
-        self._recording.compiled.beforehand = frames == frames_at_start
-        self._recording.notes += abandoned_frames(frames - frames_at_start)
+        self._recording.compiled.beforehand = not compiled
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -95,7 +99,9 @@ class FirstSteps:
         counter = _Counter()
         stepper.prepare()
         with ExitStack() as stack:
-            if slow and self._plan.may_watch_operators and not compiled:
+            # Run eagerly, code that was compiled beforehand may not fit a device.
+            may_not_fit = compiler_in_use() and find_device(self._plan.device).type != "cpu"
+            if slow and self._plan.may_watch_operators and not (compiled or may_not_fit):
                 stack.enter_context(eager_for_now())
                 stack.enter_context(counter)
             yield from stepper.run()

@@ -120,6 +120,7 @@ def take_first_steps(bench: Bench) -> Steps[None]:
     yield from bench.ranks.agree()  # so that all ranks count the same steps
     if plan.device is None:  # the first step may have been the first to use it
         bench.use(find_device(None))
+    bench.recording.device_bytes = bench.device.allocated_bytes()
     _fit_to_size(bench)
     if plan.ranges:
         yield from emit_ranges(bench.plan, bench.stepper, bench.device, guard)

@@ -85,8 +85,7 @@ class Profiles:
         before_step: Callable[[], None] = lambda: None,
         retries: int = 0,
     ) -> Steps[list[Trace]]:
-        def between_steps() -> None:
-            self._between_steps()
+        def after_setup() -> None:
             before_step()
             if plan.cold_cache:
                 self.device.flush_cache()
@@ -94,7 +93,9 @@ class Profiles:
         self.running = self.last = Profiler(plan, self.device, self._guard, retries)
         try:
             with marking_collectives():
-                cycles = yield from self.last.run(stepper or self._stepper, between_steps)
+                cycles = yield from self.last.run(
+                    stepper or self._stepper, self._between_steps, after_setup
+                )
         finally:
             self.running = None
         for trace in cycles:
@@ -119,7 +120,7 @@ class Profiles:
         recording.scheduled.has_shapes = bool(plan.profiler.get("record_shapes", True))
         # A device that reports no blocks has not thereby allocated none.
         recording.scheduled.has_memory = bool(plan.profiler.get("profile_memory", True)) and (
-            self.device.type in ("cpu", "cuda")
+            self.device.reports_memory
             or any(one.on_device for trace in cycles for one in trace.allocations)
         )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 
@@ -73,6 +73,8 @@ class Recorder:
         bench.stepper.limit = self.plan.max_steps or math.inf
         if not recording.unmeasured_reason:
             yield from self._run_passes(spare=True)
+        with suppress(OutOfSteps):
+            yield from bench.stepper.step_for_result()
         yield from bench.ranks.finish()
 
     def region(self, name: str) -> AbstractContextManager[object]:

@@ -83,6 +83,7 @@ class Recording:
     device_model: str = ""
     has_kernels: bool = False
     lock_name: str = "cpu"
+    device_bytes: int = 0  # that the test held on an accelerator between its steps
     threads: int = 1
     steps: int = 0
     notes: list[str] = field(default_factory=list)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
-from pytest_opprof.record.clock import Clock
+from pytest_opprof.record.clock import WOKE_NS, Clock
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.plan import Plan, Unmeasurable
 from pytest_opprof.record.stepper import Stepper, Steps
@@ -44,7 +44,7 @@ class UncountedWork:
 
     @property
     def threads_were_busy(self) -> bool:
-        return self._threads_ns > _BUSY_SHARE * max(self._wall_ns, 1)
+        return self._threads_ns > max(_BUSY_SHARE * self._wall_ns, WOKE_NS)
 
     def notes_on_processes(self, *, other_ranks: bool) -> Iterator[str]:
         """`other_ranks` says that there is a process group whose ranks are not all measured."""
@@ -62,8 +62,8 @@ class UncountedWork:
     def _tally(self, sign: int) -> None:
         times = os.times()
         self._finished_children_s += sign * (times.children_user + times.children_system)
-        self._wall_ns += sign * Clock.wall_ns()
-        self._threads_ns += sign * (Clock.process_ns() - Clock.thread_ns())
+        self._wall_ns += sign * round(1e9 * Clock.real_s())
+        self._threads_ns += sign * Clock.other_threads_ns()
 
 
 _SPARE_KERNELS = 8  # reports tell of a few lost kernels, and each retry doubles these
@@ -88,7 +88,9 @@ class Profiler:
         self.uncounted = UncountedWork()
         self.steps_us: list[float] = []
 
-    def run(self, stepper: Stepper, between_steps: Callable[[], None]) -> Steps[list[Trace]]:
+    def run(
+        self, stepper: Stepper, between_steps: Callable[[], None], after_setup: Callable[[], None]
+    ) -> Steps[list[Trace]]:
         if self._guard.running:
             raise Unmeasurable(OTHER_PROFILER)
         python_profiler = sys.getprofile()
@@ -100,9 +102,10 @@ class Profiler:
                 self._guard.give_way = self._stop
                 for number in range(self._plan.scheduled_steps):
                     self._pad(number)
+                    between_steps()  # before the ranks' vote, so that they start together
                     stepper.prepare()
                     kernels.wrap_new()
-                    between_steps()
+                    after_setup()
                     self._device.synchronize()
                     self.uncounted.step_begins()
                     began_ns = Clock.wall_ns()
@@ -198,7 +201,7 @@ class Profiler:
     def _our_call(self) -> Iterator[None]:
         # The user's handler runs in here too, and may want the compiler.
         spare = nullcontext if "on_trace_ready" in self._plan.profiler else compiler_left_unimported
-        with self._guard.ours(), spare():
+        with self._guard.ours(), spare(), self._device.made_current():
             yield
 
 

@@ -41,7 +41,8 @@ class Stepper:
     def __init__(self) -> None:
         self.done = 0
         self.limit: float = math.inf
-        self.first_result: Any = None
+        self.result: Any = None  # of the first call, unless that was too costly to keep
+        self.owes_result = False
 
     @property
     def left(self) -> float:
@@ -58,6 +59,20 @@ class Stepper:
     def rewind(self) -> None:
         """Goes back to the first item, where items can be iterated again."""
 
+    def forget_result_if(self, is_costly: Callable[[Any], bool]) -> None:
+        if is_costly(self.result):
+            self.result, self.owes_result = None, True
+
+    def step_for_result(self) -> Steps[None]:
+        """One last call, if the first one's result was not kept."""
+        if self.owes_result:
+            self.prepare()
+            self.keep_next_result()
+            yield from self.run()
+
+    def keep_next_result(self) -> None:
+        pass
+
     def step(self) -> Steps[None]:
         self.prepare()
         yield from self.run()
@@ -73,7 +88,11 @@ class CallStepper(Stepper):
         super().__init__()
         self._call = call
         self._setup = setup
+        self._keeps_result = True
         self.back_to_back = setup is None
+
+    def keep_next_result(self) -> None:
+        self._keeps_result = True
 
     def prepare(self) -> None:
         super().prepare()
@@ -83,8 +102,8 @@ class CallStepper(Stepper):
     def run(self, count: int = 1) -> Steps[None]:
         call = self._call
         repeats = count
-        if self.done == 0:
-            self.first_result = _refuse_lazy_result(call())
+        if self._keeps_result:
+            self.result, self._keeps_result = _refuse_lazy_result(call()), False
             repeats -= 1
         for _ in itertools.repeat(None, repeats):
             call()

@@ -80,6 +80,7 @@ class Pool:
         self._with_compiler = False
         self._collectors: dict[tuple[Launch, int], _Collector] = {}
         self._replicas: dict[Seat, Child] = {}
+        self._on_device: set[Seat] = set()
         self._unfit: set[Launch] = set()  # for a root
         self._no_room = ""
         self._cannot_start: dict[Launch, str] = {}  # why its last start failed
@@ -170,9 +171,17 @@ class Pool:
             return Done(lost=self.why_not_started(seat.launch))
         try:
             with self.using([seat]):
-                return self._replicas[seat].ask(request, timeout_s)
+                reply = self._replicas[seat].ask(request, timeout_s)
         except ReplicaError as error:
             return Done(lost=str(error), crashed=isinstance(error, ReplicaDied))
+        if isinstance(reply, Done) and reply.holds_device:
+            self._on_device.add(seat)
+        return reply
+
+    def leave_device(self) -> None:
+        """Due after each test, or the next would have less memory than under plain pytest."""
+        self.stop(self._on_device.__contains__)
+        self._on_device.clear()
 
     def can_fork_again(self, seat: Seat) -> bool:
         return (seat.launch, seat.root) in self._collectors

@@ -7,6 +7,7 @@ tests, and `Run` makes it a replica. At the first two, it can `Fork` instead of 
 from __future__ import annotations
 
 import functools
+import re
 from typing import IO, Any
 
 import msgspec
@@ -130,8 +131,15 @@ class Done(Struct, tag=True):
     leak: str | None = None  # a module that came from the wrong side
     stale_build: str | None = None  # one that was built from the other side's native source
     missed: str | None = None  # a file that was too large to copy, and that the code looked for
+    holds_device: bool = False  # its fixtures, or a failed test's traceback, may take memory there
     took_s: float = 0.0
     pid: int = 0
+
+    @property
+    def out_of_memory(self) -> bool:
+        """On a device. Every backend words it so, whichever exception it raises."""
+        why = self.failure or ("" if self.lost is None or "signal" in self.lost else self.lost)
+        return bool(re.search(r"(?i)out ?of ?memory|ALLOC_FAILED", why))
 
 
 Request = Import | Fork | Poll | Start | Run | Turn | Finish | Stop

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pytest_opprof.marker import Options
 from pytest_opprof.oldcode.installed import Packages
-from pytest_opprof.record.devices import release_memory
+from pytest_opprof.record.devices import is_any_in_use, release_memory
 from pytest_opprof.record.explain.user_code import UserCode
 from pytest_opprof.record.pacing import Pacer, Turns
 from pytest_opprof.record.plan import Pass
@@ -52,6 +52,10 @@ class UnderParent:
     def tidy_up(self) -> None:
         self._garbage.collect_if_grown()
         release_memory()
+
+    @property
+    def holds_device(self) -> bool:
+        return is_any_in_use()
 
     def close(self) -> None:
         self.guard.close()

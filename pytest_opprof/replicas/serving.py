@@ -266,6 +266,7 @@ class _Session:
                 self._measurer = None
                 host.tidy_up()
                 done.missed, done.pid = self._placeholders.missed, os.getpid()
+                done.holds_device = host.holds_device
                 if redirect := self._redirect:
                     done.leak, done.stale_build = redirect.leak(), redirect.stale_build()
                 done.took_s = (Clock.wall_ns() - began_ns) / 1e9

@@ -1,4 +1,4 @@
-"""What torchrun has told this process. Free of torch, so that settings can be checked early."""
+"""What torchrun, srun or mpirun has told this process. Free of torch, to check settings early."""
 
 from __future__ import annotations
 
@@ -25,12 +25,17 @@ class Launch(NamedTuple):
 def find_launch() -> Launch | None:
     """None unless this is one of several ranks."""
     size = os.environ.get("WORLD_SIZE", "1")
-    if "TORCHELASTIC_RUN_ID" not in os.environ or size == "1":
+    if "RANK" not in os.environ or not size.isdecimal() or int(size) < 2:
         return None
     return Launch(int(os.environ["RANK"]), int(size), int(os.environ.get("LOCAL_WORLD_SIZE", size)))
 
 
 def refuse_further_processes(config: pytest.Config, settings: Settings) -> None:
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise pytest.UsageError(
+            "RANK and WORLD_SIZE say that this is one of several ranks, which find each other by "
+            "MASTER_ADDR and MASTER_PORT. Set those too, or unset WORLD_SIZE to run alone"
+        )
     if settings.paired or (settings.restore_packages and config.option.opprof_restore_packages):
         raise pytest.UsageError(
             "under torchrun the old code cannot run in turns with the new, since that would take "

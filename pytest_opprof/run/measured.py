@@ -31,5 +31,6 @@ class Measured(Struct):
     files: list[str] = []  # whose code ran in a step
     definitions: list[Definition] = []
     lacks_kernel_lines: bool = False  # which a compilation that tracks them would give
+    device_bytes: int = 0  # that another process would need on an accelerator, at the least
     imported_compiler: bool = False
     compile_cache: str = ""  # the folder of Inductor's, if it generated kernels

@@ -72,6 +72,8 @@ def from_recording(
         measured.trace = pack_for_report(whole)
     if recording.timed.timing and not measured.unmeasured_reason:
         add_times(measured)
+    if recording.device != "cpu":
+        measured.device_bytes = recording.device_bytes + (record.work.median("peak_bytes") or 0)
     return measured
 
 
@@ -131,7 +133,7 @@ def _count(measured: Measured, recording: Recording) -> None:
         work.counts["python_calls"] = Count(*[python.calls] * 3)
     work.uncounted = sorted({*work.uncounted, *other_runtimes(recording.explained.files)})
     if not recording.scheduled.has_shapes:
-        del work.counts["flops"]
+        work.counts.pop("flops", None)
     # DTensor's first call runs each operator at full size too, on tensors that hold no data.
     if recording.first_call.trace and not recording.scheduled.has_process_group:
         counted.notes += describe_cache(work, recording.first_call.trace)
@@ -161,8 +163,7 @@ def _add_compiled(
     generated = any(is_generated(row.name) for row in work.ops)
     if "compiled_kernels" not in work.counts and (generated or COMPILED_KERNELS in work.uncounted):
         measured.notes.append(
-            "compiled kernels are not counted: an older torch, a CUDA graph and a C++ wrapper "
-            "all hide them"
+            "compiled kernels are not counted: an older torch and a C++ wrapper hide them"
         )
 
 

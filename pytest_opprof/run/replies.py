@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from msgspec.structs import replace
 
 from pytest_opprof.baselines.folder import RECORD_AGAIN
@@ -16,13 +18,19 @@ from pytest_opprof.replicas.protocol import Done, Run
 from pytest_opprof.run.measured import Measured
 from pytest_opprof.run.pending import PendingVerdict
 
-_DEVICE_TAKEN = "busy or unavailable"  # in the text of cudaErrorDevicesUnavailable
+_DEVICE_TAKEN = re.compile("busy or unavailable|DevicesUnavailable")  # CUDA's text, and its name
 
 
 def from_this_side(pending: PendingVerdict, done: Done) -> Sample:
     measured, reason = find_measured(pending, done)
-    if measured is None and _DEVICE_TAKEN in f"{done.lost} {reason}":
+    if measured is None and _DEVICE_TAKEN.search(f"{done.lost} {reason}"):
         reason = "the device is in exclusive mode, which allows no second process"
+        return Sample(failure=Failure("this side", reason, no_second_process=True))
+    if measured is None and done.out_of_memory:
+        reason = (
+            "the device has no room for a further process. Make the model in a fixture or in the "
+            "test, where it can be released, and not when its module is imported"
+        )
         return Sample(failure=Failure("this side", reason, no_second_process=True))
     if measured is None:
         reason = done.lost or f"in a replica {reason}"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import random
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from pytest_opprof.replicas.pairs import run_pair
 from pytest_opprof.replicas.pool import Launch, Pool, Seat
 from pytest_opprof.replicas.protocol import Done, Run
 from pytest_opprof.replicas.sides import CannotRun
+from pytest_opprof.run.device_room import DeviceRoom
 from pytest_opprof.run.pending import PendingVerdict
 from pytest_opprof.run.replies import find_measured, from_both_sides, from_old_side, from_this_side
 
@@ -66,6 +67,7 @@ class Sampler:
     defaults: dict[str, Any]  # for the marker's arguments
     timeout_s: float
     say: Callable[[str], None]
+    room: DeviceRoom = field(default_factory=DeviceRoom)
 
     def gather_evidence(self, only: PendingVerdict | None = None) -> None:
         judged = [only] if only else self.measurements
@@ -117,7 +119,6 @@ class Sampler:
             Seat(self.this_side, "new again" if further else "new", need.root),
             Seat(self._old_side(pending), "old again" if further else "old", need.root),
         )
-        self._clear_device(pending, keep=seats)
         # Both sides run the same passes, or their heaps would differ.
         passes = TIME | (ALL_WORK if need.lines else SCHEDULED_WORK if need.counts else set())
         seed = random.Random().getrandbits(31)
@@ -132,13 +133,33 @@ class Sampler:
         )
         if not pending.evidence.record.work.counts:  # too large to profile, which is slow to find
             ours = replace(ours, passes=TIME)
-        self.pool.start(seats, self.timeout_s)
+        runs = {this: ours, old: theirs}
+        self._clear_device(pending)
+        self.room.expect(len(seats), pending.measured.device_bytes)
+        while not self.room.one_at_a_time:
+            replies = self._in_turns(pending, runs, further=further)
+            if not any(reply.out_of_memory for reply in replies.values()):
+                return from_both_sides(pending, replies[this], replies[old], theirs, need.root)
+            self.pool.stop(lambda seat: True)
+            self.room.make_more(len(seats))
+
+        replies = {}
+        for seat in random.Random().sample(seats, len(seats)):
+            replies[seat] = self._ask(seat, replace(runs[seat], in_turns=False), pending)
+            self.pool.stop(lambda seat: True)
+        sample = from_both_sides(pending, replies[this], replies[old], theirs, need.root)
+        return replace(sample, pair=sample.pair and replace(sample.pair, in_turns=False))
+
+    def _in_turns(
+        self, pending: PendingVerdict, runs: Mapping[Seat, Run], *, further: bool
+    ) -> dict[Seat, Done]:
+        self.pool.start(list(runs), self.timeout_s)
         began_s = Clock.real_s()
         enough = turn_rule(pending.evidence, pending.rules)
-        replies = run_pair(self.pool, {this: ours, old: theirs}, enough, self.timeout_s)
+        replies = run_pair(self.pool, runs, enough, self.timeout_s)
         if further and Clock.real_s() - began_s < _QUICK_PAIR_S:
-            self.pool.stop(lambda seat: seat in seats and self.pool.can_fork_again(seat))
-        return from_both_sides(pending, replies[this], replies[old], theirs, need.root)
+            self.pool.stop(lambda seat: seat in runs and self.pool.can_fork_again(seat))
+        return replies
 
     def _recount(self, pending: PendingVerdict, need: Need) -> Sample:
         self.say("counting again in another process")
@@ -205,16 +226,21 @@ class Sampler:
         assert pending.old_side is not None
         return self.launch(pending.old_side)
 
-    def _clear_device(self, pending: PendingVerdict, keep: Sequence[Seat]) -> None:
+    def _clear_device(self, pending: PendingVerdict) -> None:
         if pending.evidence.record.conditions.device != "cpu":  # its memory is scarce
-            self.pool.stop(lambda seat: seat not in keep)
+            self.pool.stop(lambda seat: True)
 
     def _ask(self, seat: Seat, run: Run, pending: PendingVerdict, patience: float = 1) -> Done:
-        self._clear_device(pending, keep=[seat])
-        self.pool.start([seat], patience * self.timeout_s)
-        done = self.pool.ask(seat, run, patience * self.timeout_s)
-        assert isinstance(done, Done)
-        return done
+        self._clear_device(pending)
+        self.room.expect(1, pending.measured.device_bytes)
+        while True:
+            self.pool.start([seat], patience * self.timeout_s)
+            done = self.pool.ask(seat, run, patience * self.timeout_s)
+            assert isinstance(done, Done)
+            if done.out_of_memory:
+                self.pool.stop(lambda seat: True)
+            if not (done.out_of_memory and self.room.make_more(1)):
+                return done
 
     def _ask_once(self, launch: Launch, run: Run, pending: PendingVerdict) -> Done:
         try:

@@ -13,7 +13,7 @@ from pytest_opprof.fixture import FigureUnavailable
 from pytest_opprof.judge.verdict import Decision
 from pytest_opprof.options import Settings, show_path
 from pytest_opprof.record.clock import Clock
-from pytest_opprof.record.devices import release_memory
+from pytest_opprof.record.devices import free_device_bytes, release_memory
 from pytest_opprof.record.process_state import GarbageCollector
 from pytest_opprof.record.torch_private.dynamo import backward_compiled_afresh, keep_records
 from pytest_opprof.record.torch_private.profiler import ProfilerGuard
@@ -24,6 +24,7 @@ from pytest_opprof.report.message import failure_message
 from pytest_opprof.run.base_branch import weigh_base
 from pytest_opprof.run.baseline_server import Baselines
 from pytest_opprof.run.body import forget_stored_error, is_skip, measured_body, stored_error
+from pytest_opprof.run.device_room import DeviceRoom, tear_down_early
 from pytest_opprof.run.measurer import Measurer
 from pytest_opprof.run.outcome import Outcome, stable_id
 from pytest_opprof.run.pending import PendingVerdict
@@ -69,6 +70,7 @@ class WorkerSession:
         self._preparation_s = Clock.process_ns() / 1e9
         self._call_began_ns = Clock.wall_ns()
         self._test = ""
+        self._room = DeviceRoom()
         self._measurer: Measurer | None = None
         self._outcome: Outcome | None = None
 
@@ -155,6 +157,7 @@ class WorkerSession:
         return Measurer(self._test, self, settings.defaults, work_only=settings.work_only)
 
     def _release(self) -> None:
+        self._pool.leave_device()
         self._lock.release()
         self._progress.stop()
 
@@ -168,6 +171,7 @@ class WorkerSession:
             release_memory()
             names = {one.measured.lock_name for one in pending}
             self._lock.hold(names - {"cpu"} if self._settings.work_only else names, self._test)
+            self._room = DeviceRoom(lambda: _give_up_fixtures(item), free_device_bytes)
             self._verdicts.attach_references(pending)
             self._gather_evidence(pending)
         decisions = [self._decide(measurement, pending) for measurement in pending]
@@ -204,6 +208,7 @@ class WorkerSession:
             self._settings.defaults,
             self._timeout_s(),
             self.say,
+            self._room,
         )
 
     def _timeout_s(self) -> float:
@@ -211,3 +216,8 @@ class WorkerSession:
         return self._settings.replica_timeout_s or (
             _LEAST_TIMEOUT_S + 3 * self._preparation_s + 5 * call_s
         )
+
+
+def _give_up_fixtures(item: pytest.Item) -> None:
+    tear_down_early(item)
+    release_memory()

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import pytest
 import torch
 
 from pytest_opprof.model.units import name_ranks
@@ -35,7 +36,13 @@ class JobLost(Exception):
 class ControlGroup:
     def __init__(self, say: Callable[[str], None]) -> None:
         """`say` writes to the terminal, from any thread."""
-        store, self.rank, self.size = next(dist.rendezvous("env://", timeout=_CONNECT))
+        try:
+            store, self.rank, self.size = next(dist.rendezvous("env://", timeout=_CONNECT))
+        except dist.DistError as error:
+            raise pytest.UsageError(
+                f"the other ranks did not join ({error}). Start pytest on all of them, or unset "
+                "WORLD_SIZE to run alone"
+            ) from None
         # The store outlives a restart of the ranks, and a script may call pytest twice.
         attempt = f"opprof/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
         prefix = f"{attempt}/{store.add(f'{attempt}/runs of {self.rank}', 1)}"

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from msgspec import Struct
 
@@ -109,6 +110,13 @@ class _VotingStepper(Stepper):
     def run(self, count: int = 1) -> Steps[None]:
         yield from self._own.run(count)
         self.done = self._own.done
+
+    def forget_result_if(self, is_costly: Callable[[Any], bool]) -> None:
+        self._own.forget_result_if(is_costly)
+        self.owes_result = self._own.owes_result
+
+    def keep_next_result(self) -> None:
+        self._own.keep_next_result()
 
     def rewind(self) -> None:
         self._own.rewind()

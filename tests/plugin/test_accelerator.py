@@ -1,6 +1,5 @@
 """The accelerator paths, against stand-ins."""
 
-import itertools
 import multiprocessing
 import shutil
 import sys
@@ -59,24 +58,94 @@ def test_a_delay_between_launches_is_caught_by_wall_time(gpu):
     assert result["time_us"] == result["baseline_us"]
 
 
-def test_stored_samples_screen_and_one_pair_at_a_time_confirms(gpu):
-    source = """
-        import atexit
-        from fake_gpu import kernel
-        def note(change): open(os.environ["ALIVE"], "a").write(f"{change} ")
-        if IN_REPLICA: note(1), atexit.register(note, -1)
-        def test_step(opprof): opprof(kernel, TIME_US)
-    """
-    log = gpu.path / "alive"
-    gpu.write(source.replace("TIME_US", "800"))
-    gpu.update()
-    gpu.write(source.replace("TIME_US", "801"))
-    assert gpu.check(runs=None, ALIVE=log).only["compared_with"] == "samples"
-    assert not log.exists()
-    gpu.write(source.replace("TIME_US", "1200"))
-    result = gpu.check(runs=None, ALIVE=log).only
+def test_stored_times_clear_no_changed_code_since_cards_of_one_model_differ(gpu):
+    source = "from fake_gpu import kernel\ndef test_step(opprof): opprof(kernel, {} * setting('CARD_US'))"
+    gpu.write(source.format(1))
+    gpu.update(CARD_US=1090)
+    gpu.write(source.format(1.15))
+    result = gpu.check(runs=2, CARD_US=1000).only
     assert (result["verdict"], result["compared_with"]) == ("regressed", "source")
-    assert max(itertools.accumulate(map(int, log.read_text().split()))) == 2
+
+
+LARGE = """
+    from fake_gpu import Memory, kernel
+    {at_import}
+    @pytest.fixture(scope="module")
+    def model(): return Memory({share})
+    def test_step(opprof, model):
+        held = {in_test}
+        opprof(kernel, {time_us})
+"""
+
+
+@pytest.mark.parametrize(
+    ("share", "in_test", "settings"),
+    [(25, 0, {}), (60, 0, {}), (0, "Memory(60)", {}), (60, 0, {"SILENT": 1})],
+    ids=["three copies fit", "in a fixture", "in the test", "the card does not say"],
+)
+def test_a_large_model_is_compared_and_leaves_the_next_test_its_memory(
+    gpu, tmp_path, share, in_test, settings
+):
+    def write(time_us):
+        gpu.write(LARGE.format(at_import="", share=share, in_test=in_test, time_us=time_us))
+
+    settings = {"CARD": tmp_path, "runs": 2, "subprocess": True, **settings}
+    write(1000)
+    gpu.write("from fake_gpu import Memory\ndef test_next(): Memory(60)", "test_next.py")
+    assert gpu.update("--opprof-strict", **settings).only["processes"] == 2
+    write(1150)
+    run = gpu.check(**settings)
+    assert (run.only["verdict"], run.only["compared_with"]) == ("regressed", "source")
+    run.outcome.assert_outcomes(failed=1, passed=1)
+
+
+def test_a_model_that_cannot_be_released_is_judged_by_its_one_process(gpu, tmp_path):
+    source = LARGE.replace("{at_import}", "weights = Memory(60)")
+    gpu.write(source.format(share=0, in_test=0, time_us=1000))
+    gpu.update(CARD=tmp_path, subprocess=True)
+    gpu.write(source.format(share=0, in_test=0, time_us=1300))
+    result = gpu.check(runs=None, CARD=tmp_path, subprocess=True).only
+    assert (result["verdict"], "has no room" in result["reason"]) == ("regressed", True)
+
+
+def test_waiting_for_peers_is_not_busy_time(gpu):
+    gpu.write("""
+        from fake_gpu import kernel
+        def test_step(opprof): opprof(lambda: (kernel(300), kernel(900, name="ncclDevKernel_Sum")))
+    """)
+    result = gpu.check().only
+    assert (result["time_us"], result["wall_us"]) == (300, pytest.approx(1200, rel=0.01))
+
+
+@pytest.mark.parametrize(
+    ("step", "settings"),
+    [("Graph([5, 5]).replay", {}), ("lambda: kernel(5)", {"ALLOCATOR": "cudaMallocAsync"})],
+)
+def test_memory_that_the_profiler_cannot_see_keeps_no_budget(gpu, step, settings):
+    gpu.write(f"""
+        from fake_gpu import Graph, kernel
+        def test_step(opprof): opprof.measure({step}, budget_peak_bytes=1000)
+    """)
+    result = gpu.check(**settings).only
+    assert (result["verdict"], result["peak_bytes"]) == ("not_compared", None)
+
+
+def test_a_result_with_a_graph_is_not_kept_while_more_steps_run(gpu):
+    gpu.write("""
+        import weakref
+        from fake_gpu import kernel
+        class OnDevice(torch.Tensor):
+            device = torch.device("cuda")
+        results = []
+        def step():
+            assert not any(earlier() is not None for earlier in results)
+            kernel(300)
+            result = torch.ones(1, requires_grad=True).neg().as_subclass(OnDevice)
+            results.append(weakref.ref(result))
+            return result
+        def test_step(opprof): opprof(step).backward()
+    """)
+    assert gpu.check().ret == 0
 
 
 def test_lost_kernels_are_never_a_speed_up(gpu):
@@ -351,7 +420,9 @@ def test_a_pair_takes_its_profiled_steps_in_turns(gpu):
     assert [sorted(last[turn : turn + 2]) for turn in (0, 2, 4)] == [["800", "801"]] * 3
 
 
-def test_a_gpu_in_exclusive_mode_is_judged_by_its_one_process(gpu):
+@pytest.mark.parametrize("error", ["is busy or unavailable", "See `cudaErrorDevicesUnavailable'"])
+def test_a_gpu_in_exclusive_mode_is_judged_by_its_one_process(gpu, monkeypatch, error):
+    monkeypatch.setenv("ERROR", error)
     gpu.write(STEP)
     run = gpu.update("--opprof-strict", runs=None, FAULT="exclusive")
     assert (run.ret, run.only["stored"], "exclusive mode" in run.text) == (0, True, True)

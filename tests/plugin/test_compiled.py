@@ -223,3 +223,13 @@ def test_a_broken_fusion_names_its_lines(project, tmp_path):
     kernels = sorted((e for e in events if e["name"].startswith("cpp_")), key=lambda e: e["ts"])
     assert kernels[0]["args"]["fused from"].startswith(f"{add} in Model, {first} in first")
     assert kernels[1]["args"]["fused from"] == f"{second} in Model, {second} in second"
+
+
+def test_recompiles_are_counted_under_fullgraph(project):
+    project.write("""
+        def test_step(opprof):
+            step = torch.compile(lambda x: x.neg(), backend="eager", fullgraph=True, dynamic=False)
+            for number in opprof.steps():
+                step(torch.ones(2 + (number > 20))), spend(1000)
+    """)
+    assert project.check().only["recompiles"] == 1

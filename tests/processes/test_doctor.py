@@ -21,7 +21,7 @@ def test_a_sound_device_passes_every_check(doctor):
     status, output = doctor("--json")
     found = json.loads(output)
     assert [check for check in found["checks"] if not check["ok"]] == []
-    assert (status, found["device"], len(found["checks"])) == (0, "cuda", 15)
+    assert (status, found["device"], len(found["checks"])) == (0, "cuda", 19)
     assert found["checks"][-1]["detail"].startswith("expect to catch +5% in a paired run")
 
 

@@ -31,6 +31,8 @@ def install(project, tmp_path_factory, monkeypatch):
         with zipfile.ZipFile(wheels / f"blurring-{version}-py3-none-any.whl", "w") as wheel:
             for name, text in files_of(version).items():
                 wheel.writestr(name, text)
+    (wheels / "constraints.txt").write_text("blurring==2.0")  # as in NVIDIA's images
+    monkeypatch.setenv("PIP_CONSTRAINT", str(wheels / "constraints.txt"))
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(wheels))
     project.write("import blurring\ndef test_blur(opprof): opprof(blurring.blur)")

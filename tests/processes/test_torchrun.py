@@ -273,3 +273,12 @@ def test_a_peer_that_a_fixture_starts(project):
     assert (result["collectives"], result["collective_bytes"]) == (1, 4 * 65 * 64)
     assert "this is one of 2 ranks" in str(result["notes"])
     assert b'"ranks"' not in project.baseline_file("test_ddp.json").read_bytes()
+
+
+def test_ranks_that_another_launcher_has_started(project):
+    project.write(f"""{GROUP}
+def test_step(opprof): opprof(lambda: (dist.all_reduce(torch.ones(4)), spend(1000)))
+""")
+    run = run_job(project, "--opprof-update", by_torchrun=False)
+    assert (run.statuses, run.results["test_step"]["processes"]) == ([0, 0], 2)
+    assert "Set those too" in project.check(RANK=0, WORLD_SIZE=2).text

@@ -11,9 +11,11 @@ import contextlib
 import os
 import sys
 import types
+import weakref
 from pathlib import Path
 
 import fake_time
+import psutil
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, record_function
@@ -29,14 +31,34 @@ _queued_us = []
 _CPU = ProfilerActivity.CPU
 
 
-def kernel(time_us, lost=False, call="cudaLaunchKernel"):
+def kernel(time_us, lost=False, call="cudaLaunchKernel", name="gemm"):
     """A `call` of "none" is one that the profiler leaves out."""
     if card.capture is not None:
         return card.capture.append(time_us)
     card.launches += 1
     lost = lost or card.launches <= card.sessions or os.environ.get("FAULT") == "loses kernels"
-    with record_function(f"fake launch {time_us} {int(lost)} {call}"):
+    with record_function(f"fake launch {time_us} {int(lost)} {name} {call}"):
         _queued_us.append(time_us)
+
+
+class Memory:
+    """Bytes on a card of 100, which all processes share through the folder that CARD names."""
+
+    def __init__(self, size_bytes):
+        if size_bytes > memory_info()[0]:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate more")
+        path = Path(os.environ["CARD"], f"{os.getpid()}-{id(self)}")
+        path.write_bytes(bytes(size_bytes))
+        weakref.finalize(self, path.unlink, missing_ok=True)
+
+
+def _held_bytes(is_owner):
+    blocks = Path(os.environ["CARD"]).iterdir() if "CARD" in os.environ else ()
+    return sum(path.stat().st_size for path in blocks if is_owner(int(path.name.split("-")[0])))
+
+
+def memory_info(device=None):
+    return 100 - _held_bytes(psutil.pid_exists), 100
 
 
 def runtime_call(name):
@@ -52,7 +74,9 @@ def recorded_kernels_us(path):
 
 def synchronize(device=None):
     if os.environ.get("FAULT") == "exclusive" and sys.argv[0].endswith("replicas/main.py"):
-        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+        raise RuntimeError(
+            os.environ.get("ERROR", "CUDA-capable device(s) is/are busy or unavailable")
+        )
     card.initialised = True
     with record_function("fake call cudaDeviceSynchronize"):
         fake_time.spend(sum(_queued_us))
@@ -80,7 +104,7 @@ def add_device_rows(trace):
         trace.events += [event] if event.name != "none" else []
         if what != "call" and not int(details[1]):
             dur_ns = round(float(details[0]) * 1000)
-            trace.events.append(Event("gemm", Kind.KERNEL, stream, free_ns, dur_ns, number))
+            trace.events.append(Event(details[2], Kind.KERNEL, stream, free_ns, dur_ns, number))
             free_ns += dur_ns + 5000
     for block in trace.allocations if card.has_tensors else ():
         block.on_device = True
@@ -123,7 +147,7 @@ class Graph(list):
     def replay(self):
         runtime_call("cudaGraphLaunch")
         for time_us in self:
-            with record_function(f"fake node {time_us} 0 none"):
+            with record_function(f"fake node {time_us} 0 gemm none"):
                 _queued_us.append(time_us)
 
 
@@ -138,6 +162,11 @@ def install_tensors(patch):
     """`to("cuda")`, events and graphs. torch.compile cannot follow OnCard, and does nothing."""
     real_to = torch.Tensor.to
 
+    real_empty = torch.empty
+
+    def empty(*args, device=None, **kwargs):
+        return real_empty(*args, device=None if device == "cuda" else device, **kwargs)
+
     def to(tensor, *args, **kwargs):
         if not str(args[:1]).startswith("('cuda"):
             return real_to(tensor, *args, **kwargs)
@@ -145,7 +174,8 @@ def install_tensors(patch):
         return tensor.as_subclass(OnCard)
 
     patch.setattr(torch.Tensor, "to", to)
-    patch.setattr(torch, "compile", lambda function, backend: function)
+    patch.setattr(torch, "compile", lambda function, **options: function)
+    patch.setattr(torch, "empty", empty)
     for name, stand_in in {"Event": TimingEvent, "CUDAGraph": Graph, "graph": capture}.items():
         patch.setattr(torch.cuda, name, stand_in)
     card.has_tensors, card.initialised = True, False
@@ -165,6 +195,9 @@ def install_module(patch, device_type):
         "get_device_properties": lambda device=None: card,
         "clock_rate": lambda device=None: card.mhz,
         "empty_cache": lambda: None,
+        "memory_allocated": lambda device=None: _held_bytes(lambda pid: pid == os.getpid()),
+        "get_allocator_backend": lambda: os.environ.get("ALLOCATOR", "native"),
+        "mem_get_info": memory_info if "SILENT" not in os.environ else lambda device: None.free,
         "synchronize": (lambda: synchronize()) if device_type == "hpu" else synchronize,
     }.items():
         patch.setattr(getattr(torch, device_type), name, stand_in, raising=False)

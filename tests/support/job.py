@@ -32,7 +32,7 @@ class JobRun(NamedTuple):
         return self.outputs[0]
 
 
-def run_job(project, *args, size=2, **settings):
+def run_job(project, *args, size=2, by_torchrun=True, **settings):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     output = project.path / "results.json"
     output.unlink(missing_ok=True)
@@ -46,6 +46,8 @@ def run_job(project, *args, size=2, **settings):
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         "PYTHONPATH": str(project.path),
     }
+    if not by_torchrun:  # then rank 0 holds the store, as under srun or mpirun
+        del store, shared["TORCHELASTIC_RUN_ID"], shared["TORCHELASTIC_USE_AGENT_STORE"]
     command = [sys.executable, "-mpytest", "-p", "opprof", f"--opprof-json={output}", *args]
     logs = [project.path / f"stdout-{rank}" for rank in range(size)]
     ranks = []

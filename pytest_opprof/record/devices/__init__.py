@@ -51,6 +51,11 @@ def traced_activities() -> list[Any]:
     return next((activities_for(one) for one in types if one != "npu" and _count(one)), [])
 
 
+def free_device_bytes() -> int | None:
+    """On the accelerator that this process uses, if it says."""
+    return find_device(None).free_bytes()
+
+
 def release_memory() -> None:
     """Hands cached device memory back, or one process's peak would starve the others."""
     for type in _initialised():

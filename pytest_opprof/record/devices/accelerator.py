@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Accelerator(Device):
         self._module: Any = getattr(torch, type)
         self._index: int = _index_in_use(self._module) if index is None else index
         self._spare: torch.Tensor | None = None
+        self.reports_memory = type == "cuda" and _has_native_allocator()
         self._has_clock = hasattr(self._module, "clock_rate")
         # Some backends have one device per process, and take no argument.
         takes_device = inspect.signature(self._module.synchronize).parameters
@@ -71,9 +73,20 @@ class Accelerator(Device):
         for _ in range(count):
             self._spare.neg_()
 
-    def held_bytes(self) -> int:
+    def allocated_bytes(self) -> int:
         allocated = getattr(self._module, "memory_allocated", None)
-        return super().held_bytes() + (int(allocated(*self._which)) if allocated else 0)
+        return int(allocated(*self._which)) if allocated else 0
+
+    def free_bytes(self) -> int | None:
+        with suppress(AttributeError, RuntimeError, AssertionError):  # not every backend says
+            return int(self._module.mem_get_info(*self._which)[0])
+        return None
+
+    def made_current(self) -> AbstractContextManager[object]:
+        if self._index == int(self._module.current_device()):
+            return nullcontext()
+        current: AbstractContextManager[object] = self._module.device(self._index)
+        return current
 
     def clock_mhz(self) -> int | None:
         try:
@@ -114,6 +127,12 @@ def activities_for(type: str) -> list[Any]:
     return [ACTIVITIES["CPU"], ACTIVITIES.get(type.upper(), ACTIVITIES["PrivateUse1"])]
 
 
+def _has_native_allocator() -> bool:
+    with suppress(AttributeError):  # a build without CUDA
+        return torch.cuda.get_allocator_backend() == "native"
+    return True
+
+
 def _index_in_use(module: Any) -> int:
     """The current device, unless all tensors are on one other."""
     count = getattr(module, "device_count", lambda: 1)()
@@ -151,6 +170,7 @@ class Hpu(Accelerator):
 
 class Mps(Device):
     type = "mps"
+    reports_memory = False
 
     @staticmethod
     def in_use() -> bool:

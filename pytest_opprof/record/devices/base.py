@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,13 +14,18 @@ from pytest_opprof.record.torch_private import profiler
 from pytest_opprof.record.torch_private.kineto_events import read_profile, with_exportable_stacks
 from pytest_opprof.traces.events import Trace
 
-_FLUSH_BYTES = 256 << 20  # larger than any last-level cache that one core or one GPU can fill
+
+def beyond_the_cache_bytes() -> int:
+    """More than any last-level cache that one core or one GPU can fill. An MI300X has 256 MiB."""
+    return 1 << 30 if torch.version.hip else 256 << 20
 
 
 class Device:
     type = "cpu"
     #: The profiler reports this device's kernels, so `time_us` is its busy time.
     has_kernels = False
+    #: Its allocator tells the profiler of every block, so that no report means no block.
+    reports_memory = True
 
     def __init__(self) -> None:
         self._scratch: torch.Tensor | None = None
@@ -63,7 +68,18 @@ class Device:
         """Tiny ones, for a profiler that loses its first few."""
 
     def held_bytes(self) -> int:
-        return resident_bytes()
+        return resident_bytes() + self.allocated_bytes()
+
+    def allocated_bytes(self) -> int:
+        """This process's, on an accelerator."""
+        return 0
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def made_current(self) -> AbstractContextManager[object]:
+        """Stopping a profile synchronises the current device, and so would open another one."""
+        return nullcontext()
 
     def clock_mhz(self) -> int | None:
         return None
@@ -72,7 +88,7 @@ class Device:
         if self._scratch is None:
             with torch.inference_mode(False):
                 self._scratch = torch.zeros(
-                    _FLUSH_BYTES // 4, dtype=torch.int32, device=self.torch_name
+                    beyond_the_cache_bytes() // 4, dtype=torch.int32, device=self.torch_name
                 )
         # Reads as well as writes: a plain fill may bypass the cache.
         self._scratch.add_(1)

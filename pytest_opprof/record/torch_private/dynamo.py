@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -44,8 +45,28 @@ def frames_compiled() -> int:
     return 0 if utils is None else int(utils.counters.get("frames", {}).get("total", 0))
 
 
-def last_frames(count: int) -> list[Any]:
-    return [record for record in records() if record.co_name][-count:] if count > 0 else []
+class FrameWatch:
+    """Dynamo's counter misses `fullgraph=True`, and its records miss the frames that it skips."""
+
+    def __init__(self) -> None:
+        #: The records of the frames that were compiled by the last look.
+        self.latest: list[Any] = []
+        self._total = frames_compiled()
+        self._last = self._last_record()
+
+    def look(self) -> bool:
+        """Whether Dynamo has compiled a frame since the last look."""
+        total, last = frames_compiled(), self._last_record()
+        newest_first = reversed(records() if last is not self._last else [])
+        newer = takewhile(lambda record: record is not self._last, newest_first)
+        self.latest = [record for record in newer if record.co_name][::-1]
+        compiled, self._total, self._last = total > self._total, total, last
+        return compiled or bool(self.latest)
+
+    @staticmethod
+    def _last_record() -> Any:
+        kept = (utils := dynamo_utils()) and utils._compilation_metrics
+        return kept[-1] if kept else None
 
 
 def records_by_id() -> dict[str, list[Any]]:
@@ -72,12 +93,12 @@ def describe_frame(frame: Any) -> str:
     return f"{frame.co_name} ({Path(frame.co_filename or '').name}:{frame.co_firstlineno})"
 
 
-def abandoned_frames(count: int) -> list[str]:
-    """Notes on those of the last `count` frames that Dynamo left to run eagerly."""
+def abandoned_frames(frames: Iterable[Any]) -> list[str]:
+    """Notes on those that Dynamo left to run eagerly."""
     return [
         f"torch.compile gave up on {describe_frame(frame)} and runs it eagerly: "
         + summarise_reason(frame.fail_reason)
-        for frame in last_frames(count)
+        for frame in frames
         if frame.fail_reason and frame.co_filename
     ]
 
@@ -177,7 +198,11 @@ def add_up(compilations: Sequence[Any]) -> CompileTime | None:
     inductor_us = min(backend_us, total("inductor_cumulative_compile_time_us"))
     if not whole_us:
         return None
+    # On a GPU, kernels are tuned and graphs are captured only when they first run.
+    late_us = total("runtime_triton_autotune_time_us", "runtime_cudagraphify_time_us")
     hits = total(*(f"{cache}_cache_hit_count" for cache in _CACHES))
     misses = total("inductor_fx_local_cache_miss_count")
     caches = "partly warm" if hits and misses else "warm" if hits else "cold" if misses else None
-    return CompileTime(whole_us - backend_us, backend_us - inductor_us, inductor_us, caches)
+    return CompileTime(
+        whole_us - backend_us, backend_us - inductor_us, inductor_us + late_us, caches
+    )

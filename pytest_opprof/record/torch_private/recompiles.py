@@ -12,11 +12,10 @@ from typing import Any
 
 from pytest_opprof.record.recording import Recording
 from pytest_opprof.record.torch_private.dynamo import (
+    FrameWatch,
     compiled_regions,
     describe_frame,
     dynamo_utils,
-    frames_compiled,
-    last_frames,
     records_by_id,
     summarise_reason,
 )
@@ -33,18 +32,18 @@ class RecompileWatch:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._frames: int | None = None
+        self._frames: FrameWatch | None = None
 
     def check(self, steps_done: int) -> None:
         if not steps_done:  # the first step is expected to compile
             return
-        frames = frames_compiled()
-        if self._frames is not None and frames > self._frames:
+        if self._frames is None:
+            self._frames = FrameWatch()
+        elif self._frames.look():
             self._recording.compiled.at_steps.append(steps_done)
             reasons = self._recording.compiled.recompile_reasons
-            reasons += map(describe_recompile, last_frames(frames - self._frames))
+            reasons += map(describe_recompile, self._frames.latest)
             del reasons[_MOST_REASONS:]
-        self._frames = frames
 
 
 def describe_recompile(frame: Any) -> str:

@@ -1,0 +1,30 @@
+"""What a step returns: whether it can be kept while more steps run, and whether two agree."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+_LARGE_BYTES = 64 << 20  # under a hundredth of any accelerator's memory
+
+
+def is_costly_to_keep(result: Any) -> bool:
+    """On an accelerator, an autograd graph doubles the activations.
+
+    Under `mode="reduce-overhead"` it also keeps CUDA graphs from being recorded, and the next
+    replay overwrites any earlier result.
+    """
+    tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    if not (on_device := [t for t in tensors if t.device.type not in ("cpu", "meta")]):
+        return False
+    size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in on_device)
+    has_graph = any(tensor.grad_fn is not None for tensor in on_device)
+    return has_graph or size_bytes > _LARGE_BYTES or _replays_graphs()
+
+
+def _replays_graphs() -> bool:
+    trees = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
+    return bool(getattr(trees, "tree_manager_containers", None))
