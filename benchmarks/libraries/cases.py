@@ -63,6 +63,22 @@ KNOWN = {
         ("StructuralSimilarityIndexMeasure.update", "torchmetrics/image/ssim.py"),
         "setuptools==65.5.0",
     ),
+    # Project-MONAI/MONAI#4462: images become a tensor subclass, which handles every operator.
+    "meta_tensor": Case(
+        "monai",
+        "0.9.0",
+        "0.9.1",
+        ("data/meta_tensor.py", "MetaTensor", "__torch_function__"),
+        "setuptools==65.5.0",
+    ),
+    # huggingface/transformers#22168: a loop over the banned sequences calls operators for each.
+    "bad_words": Case(
+        "transformers",
+        "4.30.2",
+        "4.31.0",
+        ("logits_process.py:65", "SequenceBiasLogitsProcessor"),
+        f"{_HUB} huggingface-hub==0.23.5 regex==2024.11.6 tokenizers==0.13.3",
+    ),
 }
 #: These were run only once the code was finished. One that comes to shape it moves to KNOWN.
 UNSEEN = {

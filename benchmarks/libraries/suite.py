@@ -52,6 +52,25 @@ def test_ssim_state(opprof):
     opprof(lambda: ssim(clean.lerp(torch.rand_like(clean), 0.1), clean))
 
 
+@torch.no_grad()
+def test_meta_tensor(opprof):
+    from monai.networks.nets import UNet
+    from monai.transforms import EnsureType
+
+    model = UNet(2, 1, 2, channels=(4, 8, 16), strides=(2, 2), num_res_units=2).eval()
+    opprof(model, EnsureType()(torch.rand(1, 1, 32, 32)))
+
+
+def test_bad_words(opprof):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=2048, n_embd=32, n_layer=1, n_head=2, n_positions=64)
+    model, prompt = GPT2LMHeadModel(config).eval(), torch.randint(1, 2048, (1, 8))
+    banned = (torch.randperm(2047)[:300] + 1).view(100, 3).tolist()
+    settings = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0, "eos_token_id": 0}
+    opprof(model.generate, prompt, bad_words_ids=banned, **settings)
+
+
 def test_codebook(opprof):
     from vector_quantize_pytorch import VectorQuantize
 
