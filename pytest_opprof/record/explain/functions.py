@@ -23,6 +23,9 @@ __tracebackhide__ = True
 # As in "<built-in method numpy.array>" and "<method 'encode' of 'tokenizers.Tokenizer' objects>".
 _BUILT_IN_PACKAGE = re.compile(r"(?:built-in method | of ')(\w+)\.")
 _INDUCTOR_KERNEL = ".kernel.kernel>"  # ends the name of each one that it generates for the CPU
+# Far past a clock's noise, so that a baseline names the same caller in every run.
+_COSTLIER_CALL = 10
+_LEAST_SHARE_OF_STEP = 0.1
 
 _Code = CodeType | str  # cProfile gives a built-in function as text
 
@@ -44,10 +47,10 @@ def profile_functions(stepper: Stepper, steps: int, code: UserCode) -> Steps[Pyt
     tables = [graph.functions() for graph in graphs]
     functions = []
     for key in set(tables[0]).intersection(*tables):
-        ones = [table[key] for table in tables]
-        times_us = sorted(one.time_us for one in ones)
+        readings = [table[key] for table in tables]
+        times_us = sorted(reading.time_us for reading in readings)
         noise_us = round(times_us[len(times_us) // 2] - times_us[0], 1)
-        fewest = min(ones, key=lambda one: one.python_calls)
+        fewest = min(readings, key=lambda reading: (reading.python_calls, reading.time_us))
         functions.append(
             fewest._replace(time_us=max(0.1, round(times_us[0], 1)), noise_us=noise_us)
         )
@@ -86,9 +89,12 @@ class _CallGraph:
             if not isinstance(one, str) and code.can_be_blamed(one.co_filename)
         }
         self._callers: dict[_Code, Counter[_Code]] = defaultdict(Counter)
+        self._asked_us: dict[_Code, dict[_Code, float]] = defaultdict(dict)  # by callee, caller
+        self._step_us: float = sum(entry.inlinetime for entry in entries)
         for entry in entries:
             for call in entry.calls or ():
                 self._callers[call.code][entry.code] += call.callcount
+                self._asked_us[call.code][entry.code] = call.totaltime
         self._counted = [
             one
             for one in self.entries
@@ -154,9 +160,21 @@ class _CallGraph:
 
     def _way_to(self, own: CodeType) -> tuple[Call, ...]:
         way: list[CodeType] = [own]
-        while asker := self._asker(way[-1], set(way)):
+        while asker := self._costly_caller(way) or self._asker(way[-1], set(way)):
             way.append(asker)
         return tuple(dict.fromkeys(map(self._call, reversed(way[1:]))))
+
+    def _costly_caller(self, way: list[CodeType]) -> CodeType | None:
+        """A caller that hands a shared helper far more than the others do, however seldom."""
+        times_us, calls = self._asked_us[way[-1]], self._callers[way[-1]]
+        caller = max(times_us, key=times_us.__getitem__, default="")
+        if isinstance(caller, str) or caller not in self._blamable or caller in way:
+            return None
+        time_us, other_calls = times_us[caller], calls.total() - calls[caller]
+        others_us = sum(times_us.values()) - time_us
+        is_costlier = time_us * other_calls > _COSTLIER_CALL * others_us * calls[caller]
+        matters = time_us > max(others_us, _LEAST_SHARE_OF_STEP * self._step_us)
+        return caller if is_costlier and matters else None
 
     def _leading_to_blamable_or_operator(self) -> set[_Code]:
         operators = (one for one in self.entries if isinstance(one, str) and _is_operator(one))
