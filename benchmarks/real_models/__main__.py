@@ -14,11 +14,11 @@ import xml.etree.ElementTree as ET
 from pathlib import Path
 
 EXPECTED = {
-    "test_eager_attention": ["no longer called", "aten::scaled_dot_product_attention"],
+    "test_eager_attention": ["no longer calls", "aten::scaled_dot_product_attention"],
     "test_no_cache": ["same calls on larger shapes", "GFLOP"],
     "test_contiguous": ["aten::contiguous", "test_suite.py:", "encoder.layer.*.intermediate"],
     "test_double": ["float to double"],
-    "test_missing_no_grad": ["grad mode is now on", "live at the peak"],
+    "test_missing_no_grad": ["grad mode is now on", "no_grad"],
     "test_item": ["syncs 0 -> 120", "aten::item"],
     "test_slower_python": ["into Python", "validate_requests"],
     "test_retained": ["retained after each step", "aten::layer_norm"],

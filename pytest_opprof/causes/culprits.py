@@ -123,7 +123,9 @@ def _pair_by_place(old: list[Row], new: list[Row]) -> list[Culprit]:
         by_fate = sort_into(old, lambda row: _line(row) in kept_lines) if loose else {False: old}
         stays = by_fate.get(True, [])
         before, after = sort_into(by_fate.get(False, []), key), sort_into(new, key)
-        pairs += [_pair(before.pop(one), after.pop(one)) for one in list(after) if one in before]
+        pairs += [
+            _pair(before.pop(same), after.pop(same)) for same in list(after) if same in before
+        ]
         old, new = ([row for rows in side.values() for row in rows] for side in (before, after))
         old += stays
     return pairs + [Culprit(None, row) for row in new] + [Culprit(row, None) for row in old]

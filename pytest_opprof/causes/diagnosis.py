@@ -1,4 +1,7 @@
-"""Says in a sentence what kind of change two tables show, ahead of the single operators."""
+"""Says where two tables differ and what kind of change that is, ahead of the single operators.
+
+Each cause is one fact. The first has the place, and the second says what happened there.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,14 @@ from pytest_opprof.causes.fusions import describe_compiled
 from pytest_opprof.causes.places import (
     Edit,
     depth_in_edit,
-    find_parting,
+    describe_places,
+    growth_of,
+    name_frame,
     rank_edits,
+)
+from pytest_opprof.causes.python_time import (
+    TELLING_SHARE,
+    describe_function,
     slowest_function,
     slowest_line,
     with_most_more_calls,
@@ -36,9 +45,10 @@ def find_changed_collectives(old: Work, new: Work, metric: str) -> list[Culprit]
     return sorted(changed, key=lambda pair: [-pair.delta(field) for field in fields])
 
 
+NOT_FOUND = "the cause was not found"
 _MOST_NAMES = 3
 _LEAST_BYTES = 64 << 10
-_TELLING_SHARE = 0.1
+_NOTABLE_SHARE = 0.1  # of a step; a mask or an index stays below it
 _ROUNDING_CALLS = 0.025  # rows hold two decimals
 _NO_KIND_EXPLAINS = ("syncs", "graph_breaks", "recompiles", "host_retained_bytes", "python_calls")
 
@@ -61,40 +71,124 @@ def diagnose(
     culprits = culprits or find_culprits(old.kernels, new.kernels, slower=slower, metric=metric)
     if metric is None:
         return Diagnosis([], culprits)
-    if row_field(metric) is None:  # by time alone, an operator in edited code is likelier
-        culprits.sort(key=lambda one: not (one.work_changed or _in_edit(one.row, edits)))
     pairs = pair_rows(old.ops, new.ops)
+    lead = _find_lead(old, new, metric, slower_by_us, edits, culprits, pairs)
+    leak, leaking_lines = _leak(old, new, culprits, metric)
+    # Unless a count regressed too, changed operators are bystanders to time spent in Python.
+    only_python = lead.function is not None and metric.endswith(("_us", "python_calls"))
+    compiled = [] if only_python else _compiled(old, new, metric)
+    whole_step, details, replaced = [], [], []
+    if metric not in _NO_KIND_EXPLAINS and not only_python:
+        whole_step = [*_dtype(pairs if _dtype_matters(pairs, culprits) else []), *_grad_mode(pairs)]
+        if not (compiled or whole_step):
+            details = [*_arguments(lead.operators), *_shapes(lead.operators), *_shapes(culprits)][
+                :1
+            ]
+            replaced = [] if details else list(_replaced(old.ops, new.ops))
+
+    places, listed = [], lead.operators
+    has_place = bool(compiled or whole_step or (leak and lead.field != "time_us"))
+    if lead.function:
+        places = [*describe_function(lead.function, old, slower=slower), *slowest_line(old, new)]
+        listed = [lead.function, *(pair for pair in listed if pair.work_changed)]
+    elif not has_place and (lead.explains or details):
+        places = describe_places(listed, lead.field, old, edits)
+    if (count := row_field(metric)) and count != lead.field and not (has_place or leak):
+        places += describe_places(culprits, count, old, edits)[:1]
+    listed = [*leaking_lines, *listed]
+
+    ranked = rank_edits(edits, listed[:_MOST_NAMES])
+    edited = _edited(ranked, listed)
+    position = 1 if lead.function or len(edits) > _MOST_NAMES else 0
+    places[position:position] = edited
+    # Which operators came and went says less than who asked for them.
+    kinds = whole_step + details + (replaced[:1] if edited or len(places) == 1 else [])
+    causes = [*leak, *compiled, *places[:1], *kinds, *places[1:]]
+    causes += [text for text in (*replaced, *_peak(pairs, metric)) if text not in causes]
+    if not lead.explains and not (leak or compiled or whole_step or details or edited):
+        causes.insert(0, f"{NOT_FOUND}: no operator or function explains much of the time")
+    elif not (causes or listed):
+        causes = [f"{NOT_FOUND}: no operator shows the change"]
+    return Diagnosis(causes, listed, ranked[:_MOST_NAMES])
+
+
+class _Lead(Struct):
+    """What is followed to a place: a Python function if there is one, or else the operators."""
+
+    operators: list[Culprit]
+    field: str  # of a row; the operators are ranked by it
+    function: Culprit | None = None
+    explains: bool = True
+
+
+def _find_lead(
+    old: Work,
+    new: Work,
+    metric: str,
+    slower_by_us: float,
+    edits: Sequence[Edit],
+    culprits: list[Culprit],
+    pairs: list[Culprit],
+) -> _Lead:
+    """The count that regressed, unless the step is slower for another reason that can be found."""
+    count, least_us = row_field(metric), TELLING_SHARE * slower_by_us
+    function = with_most_more_calls(old, new) if metric == "python_calls" else None
+    by_count = _Lead(culprits, count or "calls", function)
+    if count:
+        grown = (pair for pair in culprits if pair.delta(count) > 0)
+        if function or not slower_by_us or _explained_us(grown) >= least_us:
+            return by_count
+        culprits = find_culprits(old.ops, new.ops, slower=True)
+    # By time alone, an operator in edited code is likelier.
+    culprits.sort(key=lambda pair: not (pair.work_changed or _in_edit(pair.row, edits)))
+    if not slower_by_us:
+        return by_count
+    function = slowest_function(old, new, slower_by_us, pairs)
+    explains = function is not None or _explained_us(culprits) >= least_us
+    return by_count if count and not explains else _Lead(culprits, "time_us", function, explains)
+
+
+def _explained_us(culprits: Iterable[Culprit]) -> float:
+    return sum(growth_of(culprit, "time_us") for culprit in culprits)
+
+
+def _compiled(old: Work, new: Work, metric: str) -> list[str]:
     breaks = [text for text in new.break_reasons if _is_new(text, old.break_reasons)]
-    causes = [
-        *(f"graph break: {text}" for text in breaks),
-        *(f"recompiled: {text}" for text in new.recompile_reasons if metric == "recompiles"),
+    recompiles = new.recompile_reasons if metric == "recompiles" else []
+    return [
+        *(f"there is a new graph break: {text}" for text in breaks),
+        *(f"a function was recompiled: {text}" for text in recompiles),
         *describe_compiled(old, new, breaks, metric),
     ]
-    if metric not in _NO_KIND_EXPLAINS:
-        causes += [*_dtype(pairs if _dtype_matters(pairs, culprits) else []), *_grad_mode(pairs)]
-        causes = (
-            causes or [*_arguments(culprits), *_shapes(culprits), *_replaced(old.ops, new.ops)][:1]
-        )
-    causes += _memory(pairs, metric)
+
+
+def _leak(
+    old: Work, new: Work, culprits: list[Culprit], metric: str
+) -> tuple[list[str], list[Culprit]]:
+    """What allocates the memory and what holds it; and the lines that leak on Python's heap."""
+    causes, lines = [], []
     if metric == "host_retained_bytes":
-        leaks = [one for one in pair_rows(old.host_leaks, new.host_leaks) if one.new]
-        culprits[:0] = sorted(leaks, key=lambda one: -one.delta("kept_bytes"))
-        causes += [
-            f"what this line allocates is kept: {one.row.code}" for one in culprits[: bool(leaks)]
+        lines = [pair for pair in pair_rows(old.host_leaks, new.host_leaks) if pair.new]
+        lines.sort(key=lambda pair: -pair.delta("kept_bytes"))
+        causes = [
+            f"what {pair.row.source} allocates is kept: {pair.row.code}" for pair in lines[:1]
+        ]
+    elif metric == "retained_bytes":
+        causes = [
+            f"{format_bytes(size_bytes)} from {pair.row.name}{_where(pair.row)} is retained after "
+            "each step"
+            for pair in culprits[:1]
+            if (size_bytes := pair.delta("kept_bytes")) > 0
         ]
     if metric.endswith("retained_bytes") and new.holders:
-        causes = ["; ".join([*causes[-1:], f"held by {' and '.join(new.holders)}"])]
+        causes.append(f"the memory is held by {' and '.join(new.holders)}")
+    return causes, lines
 
-    function = with_most_more_calls(old, new) if metric == "python_calls" else None
-    if slower and (metric.endswith("_us") or metric == "python_calls"):
-        function = function or slowest_function(old, new, slower_by_us, pairs)
-    if function:
-        culprits = [function, *(one for one in culprits if one.work_changed)]
-        causes = [_describe_function(function, slower), *slowest_line(old, new)]
-    ranked = rank_edits(edits, culprits[:_MOST_NAMES])
-    if place := _place(next(iter(culprits), None), old, ranked):
-        causes[:1] = ["; ".join([*causes[:1], place])]
-    return Diagnosis(causes, culprits, ranked[:_MOST_NAMES])
+
+def _where(row: Row) -> str:
+    if row.path:
+        return f" in {name_frame(row.path[-1])}"
+    return f" at {row.source}" if row.source else ""
 
 
 def _as_visible_as(old: Work, new: Work) -> Work:
@@ -109,39 +203,25 @@ def _in_edit(row: Row, edits: Sequence[Edit]) -> bool:
     return any(depth_in_edit(row, edit) == 0 for edit in edits)
 
 
-def _place(top: Culprit | None, old: Work, edits: list[Edit]) -> str | None:
+def _edited(ranked: list[Edit], culprits: list[Culprit]) -> list[str]:
     """A few edits are the cause. Among the many of an upgrade, the calls show which one is."""
-    if edits and len(edits) <= _MOST_NAMES:
-        return _name_edits(edits)
-    if top is None:
-        return None
-    if top.work_changed and not top.row.python_calls and (parting := find_parting(top, old.ops)):
-        return parting
-    leading = [one for one in edits if depth_in_edit(top.row, one) is not None]
-    return _name_edits(leading[:1]) if leading else None
-
-
-def _name_edits(edits: list[Edit]) -> str:
-    return "edited: " + ", ".join(f"{one.function} at {one.source}" for one in edits)
-
-
-def _describe_function(function: Culprit, slower: bool) -> str:
-    row = function.row
-    lead = "the time went outside operators, into Python" if slower else "more Python runs"
-    caller = f", called by {row.path[-1].function}" if row.path and row.module else ""
-    return f"{lead}: {row.name} at {row.source}{caller}"
+    if len(ranked) > _MOST_NAMES:
+        leads = culprits and depth_in_edit(culprits[0].row, ranked[0]) is not None
+        ranked = ranked[:1] if leads else []
+    return [f"{name_frame(edit)} was edited" for edit in ranked]
 
 
 def _arguments(culprits: list[Culprit]) -> Iterator[str]:
     for culprit in culprits[:_MOST_NAMES]:
         # Further down the list, a new layout is more often a result than a cause.
         changes = [
-            one
-            for one in culprit.changed_arguments
-            if culprit is culprits[0] or "layout" not in one
+            change
+            for change in culprit.changed_arguments
+            if culprit is culprits[0] or "layout" not in change
         ]
         if culprit.row.flops and changes:
-            yield f"{culprit.row.name}: {'; '.join(changes[:_MOST_NAMES])}"
+            phrases = (text if "gets " in text else f"has {text}" for text in changes[:_MOST_NAMES])
+            yield f"{culprit.row.name} {' and '.join(phrases)}"
 
 
 def describe_additions(old: Work, new: Work) -> list[str]:
@@ -181,8 +261,8 @@ def _dtype_matters(pairs: list[Culprit], culprits: list[Culprit]) -> bool:
         changed = sum(getattr(pair.row, field) for pair in pairs if pair.changed("dtype"))
         return float(changed / (sum(getattr(pair.row, field) for pair in pairs) or 1))
 
-    leads = any(one.changed("dtype") for one in culprits[:1])
-    return leads or max(share("flops"), share("allocated_bytes")) >= _TELLING_SHARE
+    leads = any(pair.changed("dtype") for pair in culprits[:1])
+    return leads or max(share("flops"), share("allocated_bytes")) >= _NOTABLE_SHARE
 
 
 def _dtype(pairs: list[Culprit]) -> Iterator[str]:
@@ -190,16 +270,22 @@ def _dtype(pairs: list[Culprit]) -> Iterator[str]:
     changes = [(p.old.dtype, p.new.dtype) for p in changed if p.old and p.new]
     if named := [change for change in changes if all(change)]:
         (before, after), _ = Counter(named).most_common(1)[0]
-        alike = (p for p, change in zip(changed, changes, strict=True) if change == (before, after))
-        yield f"dtype changed from {before} to {after} in {_calls(alike)}"
+        alike = [p for p, change in zip(changed, changes, strict=True) if change == (before, after)]
+        yield f"the dtype changed from {before} to {after} in {_calls(alike)}{_example(alike)}"
 
 
 def _grad_mode(pairs: list[Culprit]) -> Iterator[str]:
     now_on = [pair for pair in pairs if pair.changed("grad") and pair.row.grad]
     # Autograd shows in what a step keeps, and in more than a stray operator.
     keeps_more = sum(pair.delta("peak_bytes") for pair in pairs) > 0
-    if keeps_more and len(now_on) > _TELLING_SHARE * len(pairs):
-        yield f"grad mode is now on in {_calls(now_on)}: is a torch.no_grad() missing?"
+    if keeps_more and len(now_on) > _NOTABLE_SHARE * len(pairs):
+        yield f"grad mode is now on in {_calls(now_on)}{_example(now_on)}"
+        yield "a torch.no_grad() may be missing"
+
+
+def _example(pairs: list[Culprit]) -> str:
+    where = _where(max(pairs, key=lambda pair: (pair.row.flops, pair.row.allocated_bytes)).row)
+    return f", as{where}" if where else ""
 
 
 def _replaced(old: list[Row], new: list[Row]) -> Iterator[str]:
@@ -212,8 +298,9 @@ def _replaced(old: list[Row], new: list[Row]) -> Iterator[str]:
 
     # What only appeared heads the list of culprits anyway.
     if vanished := only_in(old, new):
-        appeared = only_in(new, old)
-        yield f"no longer called: {vanished}" + (f"; newly called: {appeared}" if appeared else "")
+        yield f"the step no longer calls {vanished}"
+        if appeared := only_in(new, old):
+            yield f"the step now calls {appeared}"
 
 
 def _shapes(culprits: list[Culprit]) -> Iterator[str]:
@@ -226,18 +313,15 @@ def _shapes(culprits: list[Culprit]) -> Iterator[str]:
     ]
     if grown and grown[0] is culprits[0] and (before := grown[0].old):
         yield (
-            f"the same calls on larger shapes, {_calls(grown)} in all: {before.name} "
+            f"the step makes the same calls on larger shapes: {before.name} "
             f"{before.shape} -> {grown[0].row.shape}"
         )
 
 
-def _memory(pairs: list[Culprit], metric: str) -> Iterator[str]:
-    field, words = {
-        "peak_bytes": ("peak_bytes", "more is live at the peak"),
-        "retained_bytes": ("kept_bytes", "retained after each step"),
-    }.get(metric, ("", ""))
+def _peak(pairs: list[Culprit], metric: str) -> Iterator[str]:
     growth: Counter[str] = Counter()
-    for pair in pairs if field else ():
-        growth[pair.row.name] += int(pair.delta(field))
-    if most := [(name, size) for name, size in growth.most_common(3) if size >= _LEAST_BYTES // 4]:
-        yield f"{words}: " + ", ".join(f"{format_bytes(size)} from {name}" for name, size in most)
+    for pair in pairs if metric == "peak_bytes" else ():
+        growth[pair.row.name] += int(pair.delta("peak_bytes"))
+    most = [(name, size) for name, size in growth.most_common(2) if size >= _LEAST_BYTES // 4]
+    if sizes := " and ".join(f"{format_bytes(size)} from {name}" for name, size in most):
+        yield f"more is live at the peak: {sizes}"

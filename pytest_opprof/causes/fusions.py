@@ -17,7 +17,7 @@ def describe_compiled(old: Work, new: Work, new_breaks: list[str], metric: str) 
     larger = list(_larger_graph(old, new)) if _grew("graph_nodes", old, new) else []
     if metric == "graph_nodes" or not _grew("compiled_kernels", old, new):
         return larger if metric in ("graph_nodes", "compile_us", "flops") else []
-    return [_more_kernels(old, new, new_breaks)]
+    return list(_more_kernels(old, new, new_breaks))
 
 
 def _grew(count: str, old: Work, new: Work) -> bool:
@@ -35,7 +35,9 @@ def _added_lines(old: Work, new: Work) -> list[tuple[Row, float]]:
         key = file_of(row.source), row.code
         lines.append((row, was := min(before[key], round(row.calls))))
         before[key] -= was
-    return sorted((one for one in lines if one[0].calls > one[1]), key=lambda e: e[1] - e[0].calls)
+    return sorted(
+        (line for line in lines if line[0].calls > line[1]), key=lambda e: e[1] - e[0].calls
+    )
 
 
 def _larger_graph(old: Work, new: Work) -> Iterator[str]:
@@ -48,30 +50,32 @@ def _larger_graph(old: Work, new: Work) -> Iterator[str]:
             break
 
 
-def _more_kernels(old: Work, new: Work, new_breaks: list[str]) -> str:
+def _more_kernels(old: Work, new: Work, new_breaks: list[str]) -> Iterator[str]:
     pairs = pair_rows(*([row for row in side.ops if row.compiled] for side in (old, new)))
-    gained = [one for one in pairs if one.delta("calls") > 0]
-    lost = -sum(min(one.delta("calls"), 0) for one in pairs)
+    gained = [pair for pair in pairs if pair.delta("calls") > 0]
+    lost = -sum(min(pair.delta("calls"), 0) for pair in pairs)
     before, now = (side.median("compiled_kernels") or 0 for side in (old, new))
     if lost:  # those that stayed as they were are beside the point
         before, now = round(lost), round(lost) + now - before
     # A new product is more work. Anything else that is called on its own splits a kernel.
-    more_work = any(one.delta("flops") > 0 for one in gained)
+    more_work = any(pair.delta("flops") > 0 for pair in gained)
     lead = "more kernels run" if more_work else "a fusion broke"
     place, why = _find_place(old, new, gained, new_breaks)
-    text = f"{lead}{f' at {place}' * bool(place)}: {plural(before, 'kernel')} became {now}"
+    where = f" at {place}" if place else ""
+    yield f"{lead}{where}: {plural(before, 'kernel')} became {now}"
+    if why and not more_work:
+        yield f"the compiler cannot fuse {why}"
     if old.compiled_bytes and (more_bytes := new.compiled_bytes - old.compiled_bytes) > 0:
-        text += f", and {format_bytes(more_bytes)} more go through memory"
-    return text + (f"; the compiler cannot fuse {why}" if why and not more_work else "")
+        yield f"{format_bytes(more_bytes)} more go through memory"
 
 
 def _find_place(
     old: Work, new: Work, gained: list[Culprit], new_breaks: list[str]
 ) -> tuple[str, str]:
     """A line, and what is on it."""
-    external = [one for one in gained if one.row.compiled == "external" and one.row.source]
+    external = [pair for pair in gained if pair.row.compiled == "external" and pair.row.source]
     if external:
-        row = max(external, key=lambda one: (one.delta("flops"), one.delta("calls"))).row
+        row = max(external, key=lambda pair: (pair.delta("flops"), pair.delta("calls"))).row
         return row.innermost.source, row.name
     if new_breaks:
         return new_breaks[0].rpartition(" at ")[2], "across a graph break"

@@ -141,7 +141,7 @@ def first_lines(run):
         (
             FORWARD,
             "eager",
-            ["no longer called: aten::scaled_dot_product_attention", line_of(".softmax")],
+            ["no longer calls aten::scaled_dot_product_attention", line_of(".softmax")],
         ),
         (GENERATE, "no cache", ["same calls on larger shapes", "aten::matmul [1, 64] -> [39, 64]"]),
         (
@@ -153,13 +153,17 @@ def first_lines(run):
             ],
         ),
         (FORWARD, "double", ["dtype changed from float to double"]),
-        (FORWARD, "grad", ["grad mode is now on", "more is live at the peak"]),
+        (
+            FORWARD,
+            "grad",
+            ["grad mode is now on", "as in Attention.forward at model.py:", "no_grad"],
+        ),
         (FORWARD, "item", ["syncs 0 -> 12", "aten::item []   0 -> 12 calls", line_of(".item()")]),
-        (FORWARD, "python", [f"into Python: validate at {line_of('def validate')}"]),
+        (FORWARD, "python", [f"into Python, in validate at {line_of('def validate')}"]),
         (
             FORWARD,
             "retained",
-            ["retained after each step: 131 kB from aten::tanh", line_of(".tanh()")],
+            [f"131 kB from aten::tanh in Block.forward at {line_of('.tanh()')} is retained"],
         ),
         (COMPILED, "break", ["graph break: ", "print", "test_it.py:11"]),
         (COMPILED, "recompile", ["recompiled: activation (test_it.py:8)"]),
@@ -195,7 +199,7 @@ def test_a_small_operators_dtype_is_no_cause_however_slow_it_happened_to_be():
         return Work({}, ops=[product, Row("aten::sum", calls=1, dtype=dtype, time_us=mask_us)])
 
     (cause,) = diagnose(work(1, "float", 1), work(40, "long int", 30), "flops", 100).causes
-    assert cause.startswith("the same calls on larger shapes")
+    assert cause.startswith("the step makes the same calls on larger shapes")
 
 
 def test_lines_that_merely_moved_are_no_change(project):

@@ -214,8 +214,9 @@ def test_a_broken_fusion_names_its_lines(project, tmp_path):
     after = project.check(WORK, "--opprof-export=traces", CHANGED=1, **keywords).only
     assert (after["verdict"], after["metric"]) == ("regressed", "compiled_kernels")
     assert after["causes"] == [
-        f"a fusion broke at {halve}: 1 kernel became 3, and 16 kB more go through memory; the "
-        "compiler cannot fuse compiled::halve"
+        f"a fusion broke at {halve}: 1 kernel became 3",
+        "the compiler cannot fuse compiled::halve",
+        "16 kB more go through memory",
     ]
     # Both kernels have the same operators, so only Inductor's own record can tell them apart.
     (trace,) = (project.path / "traces").rglob("*.json")

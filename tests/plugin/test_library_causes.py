@@ -6,7 +6,7 @@ import pytest
 
 from pytest_opprof.causes.diagnosis import diagnose
 from pytest_opprof.count.rows import per_step
-from pytest_opprof.model.work import Row, Work
+from pytest_opprof.model.work import Count, Frame, Row, Work
 
 LIBRARY = """\
 import os, fake_time, torch
@@ -74,12 +74,15 @@ def first_lines(run):
     [
         (
             "blur",
-            ["kernel 1x9 -> 9x9", "in blur at imaging/__init__.py:12", "py:6, from test_it.py:13"],
+            ["kernel 1x9 -> 9x9", "blur at imaging/__init__.py:12 calls convolve"],
         ),
-        ("mask", ["now gets a mask; is_causal True -> False", "imaging/__init__.py:16"]),
+        (
+            "mask",
+            ["now gets a mask and has is_causal True -> False", "attend at imaging/__init__.py:15"],
+        ),
         (
             "python",
-            ["added_tokens at imaging/__init__.py:18, called by encode", "from test_it.py:11"],
+            ["added_tokens at imaging/__init__.py:18", "300 times, up from 1, by encode"],
         ),
         ("leak", ["held by Metric.preds in imaging/__init__.py", "imaging/__init__.py:31"]),
     ],
@@ -121,7 +124,7 @@ def test_the_edited_function_is_named_and_its_diff_shown(project):
     project.update()
     project.write(source.replace("SMALL", "<b>").replace("DOC", "doc").replace("COMMENT", ""))
     run = project.check("--opprof-markdown=out.md", runs=None)
-    assert "edited: forward at test_it.py:12" in first_lines(run)
+    assert "forward at test_it.py:12 was edited" in first_lines(run)
     assert [edit["function"] for edit in run.only["edits"]] == ["forward"]
     markdown = (project.path / "out.md").read_text()
     assert '+    return product(x[:, :] if "<b>" == "<b>" else' in markdown
@@ -164,7 +167,8 @@ def test_a_comprehension_is_no_change_of_caller(project):
     """)
     project.update("--opprof-work-only")
     result = project.check("--opprof-work-only", MORE=1).only
-    assert (result["causes"], result["culprits"][0]["path"]) == ([], ["step at test_it.py:7"])
+    assert result["causes"] == ["step at test_it.py:7 makes 4 more syncs"]
+    assert result["culprits"][0]["path"] == ["step at test_it.py:7"]
 
 
 def test_a_stalled_step_and_a_slow_profiler_blame_no_operator():
@@ -176,3 +180,106 @@ def test_a_stalled_step_and_a_slow_profiler_blame_no_operator():
     new = work([14_100, 95_000, 88_000], 6200, 22_000).scaled_to(11_000)
     (culprit,) = diagnose(old, new, "time_us", 3000).culprits
     assert (culprit.row.name, culprit.clear_delta_us) == ("copy", 3000)
+
+
+def test_time_spread_over_a_tensor_subclass_and_its_helpers(project):
+    project.write("""
+        import fake_time
+
+        def copy_labels(): fake_time.now_ns += 25_000
+        def copy_spacing(): fake_time.now_ns += 25_000
+        def copy_history(): fake_time.now_ns += 25_000
+        def check_batch(): fake_time.now_ns += 25_000
+
+        class Image(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                copy_labels(), copy_spacing(), copy_history(), check_batch()
+                return super().__torch_function__(func, types, args, kwargs)
+
+        def test_step(opprof):
+            x = torch.ones(4).as_subclass(Image) if setting("NEW", 0) else torch.ones(4)
+            opprof(lambda: (spend(100), x.neg().abs().sin()))
+    """)
+    project.update()
+    result = project.check(NEW=1).only
+    assert result["share_explained"] > 0.9
+    place, kind = result["causes"]
+    assert place.startswith("the time went into Python, in Image.__torch_function__ at test_it.py:")
+    assert "pass through the __torch_function__ of Image" in kind
+
+
+def test_a_slow_helper_is_traced_to_the_caller_that_passes_it_more(project):
+    project.write("""
+        import fake_time
+
+        def tidy(size): fake_time.now_ns += 1000 * size
+        def headers(): tidy(10), tidy(10), tidy(10)
+        def body(size): tidy(size)
+
+        def test_step(opprof):
+            size = int(setting("SIZE", 10))
+            opprof(lambda: (headers(), body(size), torch.ones(1)))
+    """)
+    project.update()
+    place, caller = project.check(SIZE=1000).only["causes"]
+    assert "in tidy at test_it.py:" in place
+    assert caller.startswith("it is called as often as before, by body at test_it.py:")
+
+
+def operator(name, way, calls=1, time_us=10, **fields):
+    path = tuple(Frame(function, f"lib/{function}.py:7") for function in way.split())
+    place = {"source": path[-1].source, "code": f"{name}(x)", "path": path}
+    return Row(name, calls, time_us, **place, **fields)
+
+
+def test_the_loop_that_took_the_time_comes_before_a_cheap_count():
+    model = operator("mm", "generate model")
+    loop = [operator(name, "generate process bias", 400, 200) for name in ("eq", "prod", "to")]
+    others = [
+        operator("item", "generate process bias prepare", 100, 20, syncs=100),
+        operator("where", "generate pick", 1, 250),  # the slowest single row is not in the loop
+    ]
+    found = diagnose(Work({}, ops=[model]), Work({}, ops=[model, *loop, *others]), "syncs", 1000)
+    assert found.causes == [
+        "bias at lib/bias.py:7 makes 1300 more operator calls, adding 620 us",
+        "it is reached from generate at lib/generate.py:7",
+        "prepare at lib/prepare.py:7 makes 100 more syncs",
+    ]
+    assert [culprit.row.name for culprit in found.culprits][-1] == "item"
+
+
+@pytest.mark.parametrize(
+    ("old_way", "added", "first"),
+    [
+        ("step score count", [], "score at lib/score.py:7 calls count"),
+        ("step labels count", [], "score at lib/score.py:7 calls count"),
+        ("step score count", [operator("outer", "step")], "step at lib/step.py:7 leads to count"),
+    ],
+    ids=["the same way", "another way was the costliest", "a caller has new operators"],
+)
+def test_the_caller_is_named_when_a_shared_helper_gets_more(old_way, added, first):
+    kept = operator("neg", "step score")
+    small = operator("bincount", old_way, 2, shape="[8]", allocated_bytes=64)
+    large = operator("bincount", "step score count", 2, shape="[8000]", allocated_bytes=64_000)
+    old, new = Work({}, ops=[kept, small]), Work({}, ops=[kept, large, *added])
+    causes = diagnose(old, new, "allocated_bytes", 0).causes
+    assert causes[0] == f"{first}, which now has more to do"
+    assert causes[1].endswith("bincount [8] -> [8000]")
+
+
+def test_a_cause_that_is_not_found_is_said_to_be():
+    def work(function_us, *added):
+        path = (Frame("step", "m.py:1"),)
+        functions = [
+            Row(name, 1, function_us, source="m.py:5", code=name, path=path, python_calls=9)
+            for name in "abcde"
+        ]
+        ops = [operator("mm", "step"), *added]
+        return Work({"python_calls": Count(45, 45, 45)}, ops=ops, functions=functions)
+
+    # Every function is slower alike, as on a throttled machine.
+    found = diagnose(work(200), work(400, operator("alias", "step")), "time_us", 1000)
+    assert found.causes == [
+        "the cause was not found: no operator or function explains much of the time"
+    ]

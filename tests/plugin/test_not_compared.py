@@ -89,7 +89,7 @@ def test_a_step_that_has_become_too_large_to_profile_is_still_timed(project, mon
     run = project.check(COUNT=200)
     assert (run.ret, run.only["verdict"], run.only["metric"]) == (1, "regressed", "time_us")
     assert "a step calls 200 operators" in run.text
-    assert "no longer called" not in run.text
+    assert "no longer calls" not in run.text
     run = project.check(WORK_ONLY, COUNT=200)
     assert (run.ret, run.only["verdict"]) == (1, "not_compared")
 

@@ -1,6 +1,7 @@
 """`opprof bisect` on real repositories, with real pytest runs on the fake clock."""
 
 import json
+import re
 import sys
 import tempfile
 
@@ -86,7 +87,7 @@ def test_it_resumes_steps_over_a_broken_commit_and_touches_nothing(repository, m
     assert "SyntaxError" in found["skipped"][0]["reason"]
     out, progress = capsys.readouterr()
     assert f"culprit: {culprit[:10]} Slow it \\x1b[2J" in out
-    assert "edited: step at src/library/__init__.py" in out
+    assert re.search(r"step at src/library/__init__.py:\d+ was edited", out)
     assert "resuming after 1 run" in progress
     assert files(repository) == before
     assert [path.name for path in repository.outside.glob("opprof*/**/*")] == []
