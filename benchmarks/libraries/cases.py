@@ -79,6 +79,14 @@ KNOWN = {
         ("logits_process.py:65", "SequenceBiasLogitsProcessor"),
         f"{_HUB} huggingface-hub==0.23.5 regex==2024.11.6 tokenizers==0.13.3",
     ),
+    # pyg-team/pytorch_geometric#8664: sparse tensors are joined by way of their edge lists.
+    "sparse_batch": Case(
+        "torch-geometric",
+        "2.5.0",
+        "2.4.0",
+        ("cat at", "utils/sparse.py"),
+        f"{_HUB} psutil==6.1.0 pyparsing==3.2.0",
+    ),
 }
 #: These were run only once the code was finished. One that comes to shape it moves to KNOWN.
 UNSEEN = {
@@ -107,13 +115,5 @@ UNSEEN = {
     ),
     # The earlier release joins five images into one, and transposes it between convolutions.
     "msssim": Case("pytorch-msssim", "0.2.1", "0.1.1", ("gaussian_filter", "_ssim at")),
-    # pyg-team/pytorch_geometric#8664: sparse tensors are joined by way of their edge lists.
-    "sparse_batch": Case(
-        "torch-geometric",
-        "2.5.0",
-        "2.4.0",
-        ("cat at", "utils/sparse.py"),
-        f"{_HUB} psutil==6.1.0 pyparsing==3.2.0",
-    ),
 }
 CASES = KNOWN | UNSEEN
