@@ -29,6 +29,7 @@ from pytest_opprof.report.terminal import (
     worst_first,
 )
 from pytest_opprof.report.timeline import Shown, TimelinePacker
+from pytest_opprof.report.timeline_links import Links
 from pytest_opprof.traces.events import Trace
 
 MAX_TABLE_ROWS = 50
@@ -64,6 +65,7 @@ def write_report(
         warnings=warnings(results),
         change_axis=plots.change_axis(ordered),
         timelines=lambda result: list(map(packer.pack, traces(result))),
+        find_links=lambda result, packed: Links(result, [side.calls for side in packed], hider),
         jobs=jobs,
     )
     write_whole(path, (part.encode(errors="backslashreplace") for part in page))

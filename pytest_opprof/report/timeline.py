@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from pytest_opprof.count.calls import stable_name
 from pytest_opprof.count.steps import split_steps
 from pytest_opprof.lanes.findings import Finding, find_findings
 from pytest_opprof.lanes.swimlanes import (
@@ -32,6 +31,7 @@ from pytest_opprof.lanes.swimlanes import (
     total_by_cause_ns,
 )
 from pytest_opprof.report.privacy import HomeHider
+from pytest_opprof.report.timeline_links import Calls, index_calls
 from pytest_opprof.traces.chrome import chrome_opening, chrome_rows, origin_ns, slice_order
 from pytest_opprof.traces.events import DEVICE_WORK, Event, Lane, Trace
 from pytest_opprof.traces.packing import (
@@ -105,7 +105,7 @@ class Packed(NamedTuple):
     label: str
     notes: list[str]
     data: Markup  # JSON, gzipped, in base64
-    names: set[str]  # its events' names and source lines, as the tables have them
+    calls: Calls | None  # for the tables' links, if the tables are about this trace
     overlap: Overlap | None = None
     lanes: tuple[LaneFigures, ...] = ()
     findings: tuple[Finding, ...] = ()
@@ -126,21 +126,18 @@ class TimelinePacker:
         steps = first_steps(trace, max_events)
         trimmed = merged_allocations(longest_events(steps, max_events), max_events)
         shown = self._hider.trace(trimmed)
-        names = {name: stable_name(name) for name in sorted({one.name for one in shown.events})}
         content = {
             "opening": chrome_opening(shown),
             "columns": to_columns(chrome_rows(shown)),
             "clock": clock,
             "offsetNs": origin_ns(shown) - zero_ns if clock and shown.events else 0,
             "explained": explained,
-            "tableNames": [pair for pair in names.items() if pair[0] != pair[1]],
             **self._layout(shown, steps, max_events),
         }
         text = json.dumps(content, separators=(",", ":"))
         data = base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
         self._used_bytes += len(data)
-        lines = {str(one.args.get("source")) for one in shown.events if one.args}
-        packed = Packed(label, shown.notes, Markup(data), {*names.values(), *lines})
+        packed = Packed(label, shown.notes, Markup(data), index_calls(shown) if explained else None)
         if not (swimlanes := _swimlanes(trace) if explained else None):
             return packed
         lanes = tuple(

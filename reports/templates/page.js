@@ -5,6 +5,7 @@ const tests = [...document.querySelectorAll(".test")];
 const reportTitle = document.title;
 let overviewScrollPx = 0;
 let openTest = null;
+let routedHash = null;
 
 // Tests are in order, worst first, so a bare name finds the worst that bears it.
 function findTest(wanted) {
@@ -15,6 +16,7 @@ function findTest(wanted) {
 }
 
 function route() {
+  routedHash = location.hash;
   const wanted = location.hash.slice(1);
   const left = openTest;
   const test = (openTest = findTest(wanted));
@@ -53,10 +55,27 @@ async function openViewer(root, stem) {
   }
 }
 
-async function showInTimeline(button) {
-  const viewer = button.closest(".test").querySelector(".viewer");
+async function showInTimeline({ trace, slice }) {
+  const viewer = openTest.querySelector(".viewer");
   await viewer.opened;
-  viewer.timeline.goTo(findRow(viewer.timeline, button.dataset));
+  viewer.timeline.goTo(viewer.timeline.traces[trace].slices[slice]);
+}
+
+const timelineLinks = () => [...openTest.querySelectorAll("[data-slice]")];
+
+// The jump gets an entry in the browser's history, so that Back returns to the table.
+function followToTimeline(button) {
+  history.replaceState({ link: timelineLinks().indexOf(button), scrollPx: scrollY }, "");
+  history.pushState({ ...button.dataset }, "");
+  showInTimeline(button.dataset);
+}
+
+function revisit({ state }) {
+  // A move to another page is left to `route`.
+  if (!state || !openTest || location.hash !== routedHash) return;
+  if ("slice" in state) return showInTimeline(state);
+  timelineLinks()[state.link]?.focus({ preventScroll: true });
+  scrollTo(0, state.scrollPx);
 }
 
 // Any part of a test's name matches. The text beside it holds paths, so only its words' starts do.
@@ -99,13 +118,14 @@ const results = overview.querySelector(".results");
 if (results) connectFilters(results);
 overview.addEventListener("click", () => (overviewScrollPx = scrollY));
 document.addEventListener("click", ({ target }) => {
-  const button = target.closest("[data-find]");
-  if (button) showInTimeline(button);
+  const button = target.closest("[data-slice]");
+  if (button) followToTimeline(button);
 });
 // A report of one trace or one comparison has nothing to choose from.
 const opensAlone = tests.length === 1 && document.body.dataset.single !== undefined;
 if (opensAlone && !location.hash) location.replace(`#${tests[0].id}`);
 history.scrollRestoration = "manual";
 addEventListener("hashchange", route);
+addEventListener("popstate", revisit);
 addEventListener("resize", () => watchOverflow(openTest ?? overview));
 route();

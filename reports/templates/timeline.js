@@ -175,7 +175,10 @@ class Timeline {
     const { scroller } = this;
     scroller.scrollTop = clamp(scroller.scrollTop, top + 2 * height - this.heightPx, top - 2 * RULER_PX);
     const pageY = scroller.getBoundingClientRect().top + top - scroller.scrollTop;
-    scrollBy(0, pageY - clamp(pageY, 2 * RULER_PX, innerHeight - 2 * height));
+    // Its details lie under the lanes. Where both do not fit, the slice stays on screen.
+    const panelPx = this.root.querySelector(".selection").getBoundingClientRect().bottom - pageY;
+    const belowPx = slice === this.selected ? panelPx + MARGIN_PX : 2 * height;
+    scrollBy(0, pageY - clamp(pageY, 2 * RULER_PX, innerHeight - belowPx));
   }
 
   reveal(slice) {

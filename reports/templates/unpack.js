@@ -73,8 +73,7 @@ function gunzip(script) {
 }
 
 async function unpackTrace(script) {
-  const { opening, columns, lanes, devices, depths, clock, offsetNs, explained, tableNames } =
-    await gunzip(script).json();
+  const { opening, columns, lanes, devices, depths, clock, offsetNs, explained } = await gunzip(script).json();
   const chrome = new ChromeRows(opening, columns);
   const slices = [];
   const curves = new Map();
@@ -98,7 +97,6 @@ async function unpackTrace(script) {
     slices,
     memory,
     explained,
-    tableNames: new Map(tableNames),
     lanes: [...devices.map(deviceLane), ...fillLanes(lanes, slices, depths)],
     steps: slices.filter((slice) => slice.category === "step").sort((a, b) => a.startNs - b.startNs),
     endNs: slices.reduce((endNs, slice) => Math.max(endNs, slice.endNs), lastBlockNs),

@@ -134,8 +134,8 @@ def test_a_culprit_leads_to_its_line_in_the_timeline_and_the_search_finds_lines(
     old = Trace(lanes, [event("aten::dropout", Kind.OP, 0, 0, 12)])
     viewer = view(new=Trace(lanes, events), old=old)
     page.get_by_role("button", name="aten::contiguous").first.click()
-    assert "start5 ms" in viewer.text(".selection")
-    assert (viewer.window_us[1], viewer.selection_is_on_screen) == (90, True)
+    assert "start9 ms" in viewer.text(".selection")
+    assert (viewer.window_us[1], viewer.selection_is_on_screen) == (60, True)
     page.get_by_role("button", name="aten::dropout").first.click()
     assert "old · host" in viewer.text(".selection")
     assert page.get_by_role("button", name="aten::linear").count() == 0  # it is in no trace
