@@ -16,7 +16,7 @@ from pytest_opprof.judge.compile_rule import describe_compile
 from pytest_opprof.judge.result import WORST_FIRST, Result
 from pytest_opprof.lanes.stragglers import Job
 from pytest_opprof.model import units
-from pytest_opprof.model.metrics import COUNTS
+from pytest_opprof.model.metrics import COUNTS, row_field
 from pytest_opprof.report import job_tables as job_tables
 from pytest_opprof.report import plots, roofline
 from pytest_opprof.report.files import write_whole
@@ -33,6 +33,7 @@ from pytest_opprof.report.timeline_links import Links
 from pytest_opprof.traces.events import Trace
 
 MAX_TABLE_ROWS = 50
+_MOST_BUDGET_ROWS = 5  # the whole table is further down
 _DASH = "\N{EN DASH}"
 
 
@@ -83,6 +84,19 @@ def _most_changed_first(pairs: list[Culprit]) -> list[Culprit]:
     )
 
 
+def _largest_in_budget(result: Result) -> list[Culprit]:
+    """The rows that use most of a broken budget, where rows add up to its figure."""
+    work, metric = result.work, result.metric
+    if result.verdict != "over_budget" or not work:
+        return []
+    if metric in ("first_call_us", "compile_us", "graph_breaks"):
+        return []
+    field = row_field(metric) or "time_us"
+    table = work.collectives if metric == "collectives" else work.ops or work.kernels
+    rows = sorted(table, key=lambda row: -getattr(row, field))[:_MOST_BUDGET_ROWS]
+    return [Culprit(None, row) for row in rows if getattr(row, field)]
+
+
 @cache  # compiling the templates takes longer than writing a small report
 def template_environment(hider: HomeHider) -> jinja2.Environment:
     folder = _template_folder()
@@ -117,6 +131,7 @@ def template_environment(hider: HomeHider) -> jinja2.Environment:
         describe_place=describe_place,
         pair_rows=pair_rows,
         most_changed_first=_most_changed_first,
+        largest_in_budget=_largest_in_budget,
         job_tables=job_tables,
         sample_plot=plots.sample_plot,
         inline=lambda name: Markup((folder / name).read_text(encoding="utf-8")),
