@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -45,11 +45,13 @@ def write_report(
     *,
     gated: bool = True,
     incomplete: str | None = None,
+    failed_tests: Collection[str] = (),
     jobs: Callable[[Result], Mapping[str, Job]] = lambda result: {},
 ) -> None:
     """`traces` is asked once per result. Unless `gated`, no verdict was sought.
 
     `jobs` gives the ranks behind a result that was read from folders, by a word such as "old".
+    `failed_tests` are those that pytest reports as failed, for whatever reason.
     """
     ordered = worst_first(results)
     verdicts = Counter(result.verdict for result in results)
@@ -62,6 +64,7 @@ def write_report(
         facts=facts,
         gated=gated,
         incomplete=incomplete,
+        failed_otherwise=sorted({*failed_tests} - {r.test for r in results if r.fails}),
         nothing_compared=nothing_compared(results),
         warnings=warnings(results),
         change_axis=plots.change_axis(ordered),

@@ -69,6 +69,7 @@ class Controller:
         self._torch_versions: set[str] = set()
         self._passed: dict[str, bool] = {}
         self._failed: Counter[str] = Counter()  # how many of each test's reports
+        self._tests: dict[str, str] = {}  # a result's test by node id, to which xdist may add
         self._errors: list[str] = []
         self._collection = collection
         self._spool = Spool()
@@ -107,6 +108,7 @@ class Controller:
             # Removed, because the terminal reporter keeps every report until the end.
             if data := report.__dict__.pop(ATTRIBUTE, None):
                 outcome, line = msgspec.msgpack.decode(data, type=Outcome), report.location[1]
+                self._tests[nodeid] = outcome.test
                 if nodeid in self._failed:
                     self._lines[outcome.test] = None if line is None else line + 1
                 else:
@@ -123,7 +125,8 @@ class Controller:
         self._incomplete = _why_cut_short(session) or self._incomplete
         if (collected := self._collection.collected) and not (settings.update or settings.paired):
             point_at_orphans(results, self._store, collected, self._config)
-        self._outputs.finish(results, self._incomplete, self._facts())
+        failed_tests = [self._tests.get(nodeid, nodeid) for nodeid in self._failed]
+        self._outputs.finish(results, self._incomplete, self._facts(), failed_tests)
         self._finder.tidy_cache()
         for path, error in self._outputs.errors.items():
             self._could_not_write(path, error)

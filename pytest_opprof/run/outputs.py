@@ -6,7 +6,7 @@ import errno
 import os
 import pkgutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -92,7 +92,11 @@ class Outputs:
             self._due_s = began_s + (Clock.real_s() - began_s) / _SHARE_OF_TIME
 
     def finish(
-        self, results: list[Result], incomplete: str | None, facts: Mapping[str, str]
+        self,
+        results: list[Result],
+        incomplete: str | None,
+        facts: Mapping[str, str],
+        failed_tests: Collection[str],
     ) -> None:
         self._write_summaries(results, incomplete, last=True)
         if (folder := self._settings.export) is not None:
@@ -101,7 +105,7 @@ class Outputs:
                     for number, (label, trace) in enumerate(self._spool.traces(result)):
                         export_trace(folder, _export_name(result, label if number else ""), trace)
         if results or self._settings.report.exists():
-            self._write_report(results, incomplete, facts)
+            self._write_report(results, incomplete, facts, failed_tests)
             self.has_report = self._settings.report not in self.errors
 
     def _write_summaries(
@@ -114,13 +118,24 @@ class Outputs:
                     write_whole(path, [to_bytes(results, incomplete, self._origin)])
 
     def _write_report(
-        self, results: list[Result], incomplete: str | None, facts: Mapping[str, str]
+        self,
+        results: list[Result],
+        incomplete: str | None,
+        facts: Mapping[str, str],
+        failed_tests: Collection[str] = (),
     ) -> None:
         from pytest_opprof.report.html import write_report
 
         facts = {**facts, **origin_facts(self._origin)}
         with self._writing(path := self._settings.report):
-            write_report(path, results, self._spool.traces, facts, incomplete=incomplete)
+            write_report(
+                path,
+                results,
+                self._spool.traces,
+                facts,
+                incomplete=incomplete,
+                failed_tests=failed_tests,
+            )
 
     @contextmanager
     def _writing(self, path: Path) -> Iterator[None]:
