@@ -215,6 +215,8 @@ def _explain(result: Result, evidence: Evidence, found: Assessment, find_edits: 
             notes += describe_additions(old, work)
         edits = find_edits() if result.verdict == "regressed" else []
         _name_causes(result, evidence, found, old, edits)
+    elif (step_us := result.mean_us or result.wall_us) and not evidence.from_files:
+        result.work = evidence.record.work.scaled_to(step_us)
     result.notes[:0] = notes
 
 

@@ -12,6 +12,8 @@ from pytest_opprof.model.timing import CompileTime, median_compile
 
 TABLES = ("ops", "kernels", "collectives", "regions", "functions", "lines", "compiled_lines")
 BUSIEST_FUNCTIONS = 20  # listed for their calls, and as many for their time
+_PROFILING_US = 20  # ample for what the profiler adds to a call, with its inner operators
+_MOST_IN_OPERATORS = 0.9  # of a step, since Python needs some time to call them
 
 
 class Count(NamedTuple):
@@ -163,5 +165,11 @@ class Work(Struct, omit_defaults=True):
         functions = scaled(self.functions, self.traced_us)
         if self.kernels:  # a device's times need no scaling
             return replace(self, functions=functions)
-        ops, regions = (scaled(rows, self.profiled_us) for rows in (self.ops, self.regions))
-        return replace(self, ops=ops, regions=regions, functions=functions)
+        # On a busy machine every profiled step stalls somewhere. A row has the least of its times
+        # and so escapes that, and must not shrink as if it had its share of the stalls.
+        own_us = max(step_us, sum(row.time_us for row in self.ops) / _MOST_IN_OPERATORS)
+        unstalled_us = own_us + _PROFILING_US * sum(row.calls for row in self.ops)
+        whole_us = min(self.profiled_us, unstalled_us)
+        regions_stalled = any(row.time_us > whole_us for row in self.regions)
+        regions = scaled(self.regions, self.profiled_us if regions_stalled else whole_us)
+        return replace(self, ops=scaled(self.ops, whole_us), regions=regions, functions=functions)

@@ -98,7 +98,11 @@ def describe_peaks(peaks: Peaks) -> str:
     rates = [f"{format_flops(rate)}/s in {dtype}" for dtype, rate in best.items()]
     slowest, fastest = (format_bytes(peaks.bandwidth(size)) for size in (math.inf, 0))
     memory = f"{slowest}/s" + (f" ({fastest}/s from cache)" if fastest != slowest else "")
-    return f"peaks {peaks.origin}: {', '.join([*rates, memory])}"
+    text = f"peaks {peaks.origin}: {', '.join([*rates, memory])}"
+    if peaks.speed < 1 and rates:
+        used = (f"{format_flops(rate)}/s in {dtype}" for dtype, rate in peaks.flops_per_s.items())
+        text += f". The CPU ran at {peaks.speed:.0%} of that, so the roof is {', '.join(used)}"
+    return text
 
 
 def describe_unmodelled(headroom: Headroom, most: int) -> str:

@@ -99,7 +99,9 @@ def roofline(headroom: Headroom) -> Roofline | None:
     for rate in dict.fromkeys(peaks.flops_per_s.values()):
         dtypes = " and ".join(name for name, same in peaks.flops_per_s.items() if same == rate)
         corner = (rate / max(bandwidths), rate)
-        ceilings.append(line(f"{dtypes}, {format_flops(rate)}/s", corner, corner)._replace(x2=100))
+        slowed = f" ({peaks.speed:.0%} of its peak)" if peaks.speed < 1 else ""
+        label = f"{dtypes}, {format_flops(rate)}/s{slowed}"
+        ceilings.append(line(label, corner, corner)._replace(x2=100))
     least_px, most_px = _RADIUS_PX
     dots = [
         Dot(
