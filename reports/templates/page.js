@@ -17,7 +17,7 @@ function findTest(wanted) {
 
 function route() {
   routedHash = location.hash;
-  const wanted = location.hash.slice(1);
+  const [wanted, partName] = location.hash.slice(1).split("/");
   const left = openTest;
   const test = (openTest = findTest(wanted));
   for (const other of tests) other.classList.toggle("open", other === test);
@@ -27,8 +27,10 @@ function route() {
   missing.textContent = `This report has no test "${wanted}". The link may be from another run.`;
   document.title = test ? `${test.querySelector("h2").textContent} · ${reportTitle}` : reportTitle;
   scrollTo(0, wanted ? 0 : overviewScrollPx);
+  const part = [...(test?.querySelectorAll("[data-part]") ?? [])].find(({ dataset }) => dataset.part === partName);
+  part?.scrollIntoView();
   // What had the focus is hidden now, and the keyboard would start again from the top.
-  const focused = test?.querySelector("h2") ?? (left && overview.querySelector(`a[href="#${left.id}"]`));
+  const focused = part ?? test?.querySelector("h2") ?? (left && overview.querySelector(`a[href="#${left.id}"]`));
   focused?.focus({ preventScroll: Boolean(wanted) });
   watchOverflow(test ?? overview);
   const viewer = test?.querySelector(".viewer");
