@@ -17,7 +17,7 @@ from pytest_opprof.model.headroom import Headroom
 from pytest_opprof.model.units import name_ranks
 from pytest_opprof.report import headroom_text, summary
 from pytest_opprof.report.job_tables import job_timeline, with_job_keys, zero_ns
-from pytest_opprof.report.privacy import without_host
+from pytest_opprof.report.privacy import HomeHider, without_host
 from pytest_opprof.traces.events import Trace
 from pytest_opprof.traces.readers import BadTrace, RankFile, find_ranks, read_trace
 
@@ -200,7 +200,8 @@ def _diff(args: argparse.Namespace) -> int:
     jobs = {}
     if isinstance(old, Trace) and isinstance(new, Trace):
         result = judge_traces(_name(args.new), new, old, args.tolerance)
-        traces = [(f"new: {_name(args.new)}", new), (f"old: {_name(args.old)}", old)]
+        new_name, old_name = _names([args.new, args.old])
+        traces = [(f"new: {new_name}", new), (f"old: {old_name}", old)]
     elif isinstance(old, JobFolder) and isinstance(new, JobFolder) and old.ranks == new.ranks:
         before, after = old.measure(), new.measure()
         result, rank = judge_jobs(_name(args.new), after, before, args.tolerance)
@@ -239,8 +240,8 @@ def _report(args: argparse.Namespace) -> int:
     results = []
     traces: dict[str, Iterable[Shown | tuple[str, Trace]]] = {}
     jobs: dict[str, dict[str, Job]] = {}
-    for number, path in enumerate(args.traces, 1):
-        name = f"{_name(path)} ({number})" if _name(path) in traces else _name(path)
+    for number, (path, short) in enumerate(zip(args.traces, _names(args.traces), strict=True), 1):
+        name = f"{short} ({number})" if short in traces else short
         if isinstance(source := _open(path, args), Trace):
             result, traces[name] = judge_traces(name, source), [("trace", source)]
             result.headroom = headroom_of(source, args)
@@ -264,6 +265,20 @@ def _report(args: argparse.Namespace) -> int:
 
 def _name(path: Path) -> str:
     return without_host(Path(os.path.abspath(path)).name).encode(errors="replace").decode()
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """Each with as many of its folders as tell it from the others."""
+    hider = HomeHider()
+    whole = [Path(hider.text(os.path.abspath(path))) for path in paths]
+    parts = [[without_host(part) for part in path.parts] for path in whole]
+    names = []
+    for own in parts:
+        count = 1
+        while any(other != own and other[-count:] == own[-count:] for other in parts):
+            count += 1
+        names.append(Path(*own[-count:]).as_posix().encode(errors="replace").decode())
+    return names
 
 
 def _protect(output: Path | None, inputs: Sequence[Path]) -> None:
