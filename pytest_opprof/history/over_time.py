@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -152,6 +152,8 @@ _LEAST_SHIFT = math.log(1.05)  # the tolerance of a paired run
 # assumes, and a page holds hundreds of series.
 _PENALTY = 6
 _LEAST_NOISE = 0.005  # so that times which repeat exactly still have a variance
+_SLOPE_PENALTY = 4 / 3  # of a shift's, since a slope has two ends to choose
+_MOST_SLOPE_ENDS = 100  # every pair of them is tried
 
 
 class Shift(NamedTuple):
@@ -159,6 +161,7 @@ class Shift(NamedTuple):
     first_after: int
     before: float
     after: float
+    gradual: bool = False  # it took all the runs between those two stops
 
 
 def find_steps(metric: str, points: Sequence[Point]) -> list[Shift]:
@@ -184,17 +187,70 @@ def find_shifts(points: Sequence[Point]) -> list[Shift]:
     usual = grey_opening(logs, _FEWEST_RUNS, mode="constant", cval=-np.inf)
     usual = grey_closing(usual, _FEWEST_RUNS, mode="constant", cval=np.inf)
     calmed = np.clip(logs, usual - 2 * noise, usual + 2 * noise)
-    edges = _partition(calmed, _PENALTY * math.log(len(logs)) * noise**2)
+    penalty = _PENALTY * math.log(len(logs)) * noise**2
+    edges = _partition(calmed, penalty)
 
     def levels() -> list[float]:
         return [float(np.median(logs[start:end])) for start, end in pairwise(edges)]
 
     while len(edges) > 2 and (sizes := np.abs(np.diff(levels()))).min() < _LEAST_SHIFT:
         del edges[1 + int(sizes.argmin())]
-    return [
-        Shift(known[edge - 1][0], known[edge][0], math.exp(before), math.exp(after))
+    steps = [
+        Shift(edge - 1, edge, math.exp(before), math.exp(after))
         for edge, (before, after) in zip(edges[1:-1], pairwise(levels()), strict=True)
     ]
+    return [
+        shift._replace(
+            last_before=known[shift.last_before][0], first_after=known[shift.first_after][0]
+        )
+        for shift in _with_slopes(calmed, edges, steps, penalty)
+    ]
+
+
+def _with_slopes(
+    logs: NDArray[np.float64], edges: list[int], steps: list[Shift], penalty: float
+) -> list[Shift]:
+    """Levels fit a gradual change as a staircase. A slope replaces steps that it fits better.
+
+    Shifts are by position in `logs` here. Step n lies between edges n and n + 2.
+    """
+    costs = [logs[start:end].var() * (end - start) + penalty for start, end in pairwise(edges)]
+    candidates = []
+    for first, end in combinations(range(len(steps) + 1), 2):
+        if len({step.after > step.before for step in steps[first:end]}) > 1:
+            continue
+        error, slope = _fit_slope(logs, edges[first], edges[end + 1])
+        gain = sum(costs[first : end + 1]) - error - (1 + _SLOPE_PENALTY) * penalty
+        is_long = slope.first_after - slope.last_before >= _FEWEST_RUNS
+        if gain > 0 and is_long and abs(math.log(slope.after / slope.before)) >= _LEAST_SHIFT:
+            candidates.append((gain, set(range(first, end)), slope))
+    left, slopes = set(range(len(steps))), []
+    for _, replaced, slope in sorted(candidates, key=lambda candidate: -candidate[0]):
+        if replaced <= left:
+            left -= replaced
+            slopes.append(slope)
+    return sorted([*slopes, *(steps[number] for number in left)])
+
+
+def _fit_slope(logs: NDArray[np.float64], start: int, end: int) -> tuple[float, Shift]:
+    """The best fit of a level, a straight slope and another level, with its squared error."""
+    mean, count = logs[start:end].mean(), end - start
+    values = logs[start:end] - mean
+    ends = np.unique(np.linspace(0, count - 1, _MOST_SLOPE_ENDS).round().astype(int))
+    feet, tops = (ends[which] for which in np.triu_indices(len(ends), 1))
+    # A regression on the share of the way, which is 0 up to the foot and 1 from the top on.
+    widths, above = tops - feet, count - 1 - tops
+    shares = (widths + 1) / 2 + above
+    spreads = (widths + 1) * (2 * widths + 1) / (6 * widths) + above - shares**2 / count
+    sums, moments = np.cumsum(values), np.cumsum(values * np.arange(count))
+    products = (moments[tops] - moments[feet] - feet * (sums[tops] - sums[feet])) / widths
+    products -= sums[tops]  # all values add up to 0
+    best = int((products**2 / spreads).argmax())
+    rise = products[best] / spreads[best]
+    before = mean - rise * shares[best] / count
+    foot, top = start + int(feet[best]), start + int(tops[best])
+    slope = Shift(foot, top, math.exp(before), math.exp(before + rise), gradual=True)
+    return float(values @ values - rise * products[best]), slope
 
 
 def _partition(values: NDArray[np.float64], penalty: float) -> list[int]:

@@ -36,6 +36,7 @@ class _Row:
     label: str
     machine: str
     stop: Stop
+    since: Stop | None  # where it began, if it was gradual
     changes: list[tuple[bool, str]] = field(default_factory=list)  # whether it rose, and how
     command: str = ""
 
@@ -47,7 +48,7 @@ def write_page(path: Path, history: History) -> int:
         tests[line.test, line.name or ""].append((line, metric))
     machines = sorted({line.machine for line, _ in history.points})
     labels, charts = [], []
-    rows: dict[tuple[int, int, str], _Row] = {}
+    rows: dict[tuple[int, int, str, bool], _Row] = {}
     for number, ((test, name), keys) in enumerate(sorted(tests.items())):
         labels.append(f"{test} ({name})" if name else test)
         drawn: dict[str, list[dict[str, Any]]] = {metric: [] for metric in PLOTTED}
@@ -57,14 +58,20 @@ def write_page(path: Path, history: History) -> int:
             shifts = find_shifts(points) if noisy else find_steps(metric, points)
             drawn[metric].append(_drawn(machines.index(line.machine), metric, points, shifts))
             for shift in shifts:
-                row = _Row(number, labels[-1], line.machine, history.stops[shift.first_after])
-                row = rows.setdefault((-shift.first_after, number, line.machine), row)
+                since = history.stops[shift.last_before] if shift.gradual else None
+                row = _Row(
+                    number, labels[-1], line.machine, history.stops[shift.first_after], since
+                )
+                row = rows.setdefault(
+                    (-shift.first_after, number, line.machine, shift.gradual), row
+                )
                 figures = f"{METRICS[metric].words} {_figures(metric, shift)}"
                 row.changes.append((shift.after > shift.before, figures))
                 row.command = row.command or _bisect_command(history, shift, test)
         charts.append(drawn)
     hider = HomeHider()
     stops = [(stop.commit[:10], stop.date, hider.text(stop.words)) for stop in history.stops]
+    shifts_of = [(row.number, machines.index(row.machine)) for row in rows.values()]
     page = (
         template_environment(hider)
         .get_template("history.html.j2")
@@ -77,7 +84,12 @@ def write_page(path: Path, history: History) -> int:
             cut=len(rows) > _MOST_LISTED,
             shift_count=len(rows),
             shifted={one.number for one in rows.values()},
-            data={"stored": history.stored, "stops": stops, "charts": charts},
+            data={
+                "stored": history.stored,
+                "stops": stops,
+                "charts": charts,
+                "shiftsOf": shifts_of,
+            },
         )
     )
     write_whole(path, (part.encode(errors="backslashreplace") for part in page))
@@ -91,7 +103,9 @@ def _drawn(
         "machine": machine,
         "points": [(one.stop, *map(_short, (one.value, *(one.interval or ())))) for one in points],
         "shifts": [
-            (one.first_after, one.after > one.before, _figures(metric, one)) for one in shifts
+            (shift.first_after, shift.after > shift.before, _figures(metric, shift))
+            + ((shift.last_before,) if shift.gradual else ())
+            for shift in shifts
         ],
     }
 
@@ -112,4 +126,5 @@ def _bisect_command(history: History, shift: Shift, test: str) -> str:
 def _figures(metric: str, shift: Shift) -> str:
     before, after = (format_metric(metric, value) for value in (shift.before, shift.after))
     change = f" ({format_change(shift.after / shift.before - 1)})" if shift.before else ""
-    return f"{before} \N{RIGHTWARDS ARROW} {after}{change}"
+    pace = ", gradually" if shift.gradual else ""
+    return f"{before} \N{RIGHTWARDS ARROW} {after}{change}{pace}"

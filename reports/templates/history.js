@@ -1,6 +1,7 @@
 // Draws a test's charts when it comes into view. A point is [stop, value, low, high].
+// A shift is [stop, worse, figures], and then the stop at which it began if it was gradual.
 
-const { stored, stops, charts } = JSON.parse(document.getElementById("data").textContent);
+const { stored, stops, charts, shiftsOf } = JSON.parse(document.getElementById("data").textContent);
 const sections = [...document.querySelectorAll(".history")];
 const machines = [...document.querySelectorAll(".machine")];
 const pointer = document.querySelector(".pointer");
@@ -75,15 +76,17 @@ function draw(figure, allLines) {
     shape(group, "path", { class: "band", d: bandPath(points, x, y) });
     shape(group, "path", { class: "line", d: stored ? stepPath(points, x, y) : `M${places.join("L")}` });
     shape(group, "path", { class: "dots", d: places.map((place) => `M${place}h0`).join("") });
-    for (const [stop, worse] of shifts) {
+    for (const [stop, worse, , since = stop] of shifts) {
       const tone = worse ? "worse" : "better";
-      shape(svg, "path", { class: `mark ${tone}`, d: `M${x(stop)} ${TOP}V${BOTTOM}` });
-      shape(svg, "text", { class: tone, x: x(stop), y: TOP - 2, "text-anchor": "middle" }, worse ? "▲" : "▼");
+      const d = `M${x(stop)} ${TOP}V${BOTTOM}`;
+      shape(svg, "path", since < stop ? { class: `stretch ${tone}`, d: `${d}H${x(since)}V${TOP}Z` } : { class: `mark ${tone}`, d });
+      shape(svg, "text", { class: tone, x: x((since + stop) / 2), y: TOP - 2, "text-anchor": "middle" }, worse ? "▲" : "▼");
     }
   }
 
   const cursor = shape(svg, "path", { class: "cursor" });
-  svg.onpointerleave = () => { pointer.hidden = true; cursor.removeAttribute("d"); };
+  // A finger leaves as soon as it lifts, so its figures stay until the next touch or scroll.
+  svg.onpointerleave = ({ pointerType }) => { if (pointerType !== "touch") hidePointer(); };
   svg.onpointermove = svg.onpointerdown = (event) => {
     const near = (event.clientX - svg.getBoundingClientRect().left - LEFT) / stepPx;
     const stop = nearestStop(lines, near, stepPx);
@@ -93,6 +96,12 @@ function draw(figure, allLines) {
     pointer.style.left = `${clamp(event.clientX + 12, 0, innerWidth - pointer.offsetWidth - 20)}px`;
     pointer.style.top = `${Math.min(svg.getBoundingClientRect().bottom, innerHeight - pointer.offsetHeight)}px`;
   };
+}
+
+function hidePointer() {
+  if (pointer.hidden) return;
+  pointer.hidden = true;
+  for (const cursor of document.querySelectorAll(".cursor[d]")) cursor.removeAttribute("d");
 }
 
 // A shift within a few pixels wins, since a long history has several stops to a pixel.
@@ -110,7 +119,7 @@ function describe(lines, stop, format) {
     const [, value, low, high] = point;
     const interval = low === undefined ? "" : ` (${format(low)} to ${format(high)})`;
     rows.push(`${value === null ? "no baseline" : format(value)}${interval} on ${machines[machine].textContent}`);
-    rows.push(...shifts.filter(([at]) => at === stop).map(([, , figures]) => `shift: ${figures}`));
+    rows.push(...shifts.filter(([at, , , since = at]) => since <= stop && stop <= at).map(([, , figures]) => `shift: ${figures}`));
   }
   return rows.join("\n");
 }
@@ -130,14 +139,21 @@ function refresh() {
     section.hidden = !named || (isOn(onlyShifted) && !("shifted" in section.dataset));
     watcher.observe(section);
   }
+  const isShown = ([test, machine]) => !sections[test].hidden && isOn(machines[machine]);
   for (const row of document.querySelectorAll(".shifts tbody tr")) {
-    row.hidden = sections[row.dataset.test].hidden || !isOn(machines[row.dataset.machine]);
+    row.hidden = !isShown([row.dataset.test, row.dataset.machine]);
   }
+  const table = document.querySelector(".shifts");
+  if (table) table.hidden = !table.querySelector("tbody tr:not([hidden])");
+  const count = shiftsOf.filter(isShown).length;
+  document.querySelector("#shift-count span").textContent = count < shiftsOf.length ? `${count} of ` : "";
   document.getElementById("no-match").hidden = sections.some((section) => !section.hidden);
 }
 
 for (const button of [...machines, onlyShifted]) {
   button.onclick = () => { button.setAttribute("aria-pressed", !isOn(button)); refresh(); };
 }
+addEventListener("pointerdown", hidePointer, { capture: true });
+addEventListener("scroll", hidePointer);
 filter.oninput = window.onresize = refresh;
 refresh();
