@@ -73,8 +73,9 @@ class Links:
             groups = list(calls.get(self._hider.text(name), {}).items())
             if name in self._collectives and wanted.source:
                 # Its row has a name of its own, and the line of the operator that starts it.
-                started = [group for op in calls if "c10d" in op for group in calls[op].items()]
-                groups = [group for group in started if group[0].source == wanted.source]
+                on_line = [op for op in calls if wanted.source in {at.source for at in calls[op]}]
+                starters = [op for op in on_line if "c10d" in op] or on_line
+                groups = [group for op in starters for group in calls[op].items()]
             by_likeness = defaultdict(list)
             for found, durations in groups:
                 fields = list(zip(wanted, found, strict=True))

@@ -47,9 +47,10 @@ def page(tab):
 
 @pytest.fixture
 def visit(page, tmp_path):
-    def visit(fragment="", results=None, **traces):
+    def visit(fragment="", results=None, failed_tests=(), **traces):
         path = tmp_path / "opprof.html"
-        write_report(path, results or mixed_results(), lambda _: list(traces.items()), {})
+        extra = {"failed_tests": failed_tests} if failed_tests else {}
+        write_report(path, results or mixed_results(), lambda _: list(traces.items()), {}, **extra)
         page.goto(f"{path.as_uri()}#{fragment}")
 
     return visit

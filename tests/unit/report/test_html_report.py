@@ -239,3 +239,14 @@ def test_the_worst_result_gets_the_room(render, monkeypatch):
     monkeypatch.setattr(timeline, "MAX_EVENTS_WHEN_FULL", 11)
     page = render(*mixed_results(), trace=device_trace())
     assert [len(slice_names(packed)) for packed in embedded(page)] == [22, 11, 11, 11]
+
+
+def test_a_run_tells_the_report_of_failed_assertions(project):
+    project.write("""
+        def test_step(opprof):
+            opprof(torch.ones(4).neg)
+            assert False
+    """)
+    project.run("--opprof", "--opprof-work-only")
+    shown = text((project.path / "reports/opprof.html").read_text(encoding="utf-8"))
+    assert "1 measurement, 1 test failed by an assertion or error" in shown
