@@ -117,6 +117,8 @@ class HeadroomFinder:
         """Call with the device's lock held. Whatever goes wrong becomes a note."""
         if measured.unmeasured_reason or measured.input_error or not measured.trace:
             return None
+        if result.verdict in ("unmeasured", "not_compared") and result.work is None:
+            return None  # its reason says why it has no figures
         if result.wall_us is None:
             return Headroom(notes=["it was not timed; leave out --opprof-work-only"])
         if result.device == "mps":

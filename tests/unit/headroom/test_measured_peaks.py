@@ -34,14 +34,14 @@ class Machine:
             rates, {1: 1e13} if bandwidth else {}, self.speed, self.busy
         )
 
-    def run(self, dtype="float", threads=1, wall_us=100):
+    def run(self, dtype="float", threads=1, wall_us=100, verdict="new"):
         """A new run of pytest, whose step is a product of 2 MFLOP."""
         inputs = Inputs([[100, 100]] * 2, [dtype] * 2, [None] * 2)
         product = Event("aten::mm", Kind.OP, 0, 0, 100_000, inputs=inputs)
         trace = Trace([Lane("host", "1")], [Event("step", Kind.STEP, 0, 0, 100_000), product])
         record = Record(None, Conditions("cpu", threads), Environment(*"abcdef"), Work({}))
         finder = HeadroomFinder(SimpleNamespace(cache=self.cache), lambda phase: None)
-        result = Result(test="test", verdict="new", wall_us=wall_us)
+        result = Result(test="test", verdict=verdict, wall_us=wall_us)
         return finder.find(Measured(record, trace=pack(trace)), result)
 
 
@@ -109,6 +109,10 @@ def test_a_damaged_cache_or_none_is_no_obstacle(machine):
     assert machine.run().limit_us == pytest.approx(2)
     machine.cache = None
     assert machine.run().limit_us == pytest.approx(2)
+
+
+def test_a_test_that_failed_early_is_not_told_to_leave_out_a_flag(machine):
+    assert machine.run(wall_us=None, verdict="unmeasured") is None
 
 
 def test_what_goes_wrong_becomes_a_note(machine):
