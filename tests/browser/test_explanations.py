@@ -160,6 +160,11 @@ def test_a_regression_of_the_base_branch_says_why_it_passes(page, visit):
     assert words(page.locator(".results .tag")) == "passes: base at fault"
 
 
+def test_a_check_that_could_not_be_made_says_why_it_fails(page, visit):
+    visit("test_block", [regression(verdict="not_compared", reason="no kernel ran")])
+    assert "a check that was due could not be made" in words(page.locator(".verdict"))
+
+
 @pytest.mark.parametrize(
     ("has_baseline", "product_us", "profiled_us", "shown"),
     [(True, 9000.0, 70_000.0, "8.98 ms"), (False, 63_000.0, 70_000.0, "9 ms")],
