@@ -76,7 +76,7 @@ class Links:
                 on_line = [op for op in calls if wanted.source in {at.source for at in calls[op]}]
                 starters = [op for op in on_line if "c10d" in op] or on_line
                 groups = [group for op in starters for group in calls[op].items()]
-            by_likeness = defaultdict(list)
+            by_likeness: dict[tuple[bool, ...], list[tuple[int, int]]] = defaultdict(list)
             for found, durations in groups:
                 fields = list(zip(wanted, found, strict=True))
                 if all(ours == theirs for ours, theirs in fields if ours and theirs):
