@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from pytest_opprof.judge.compile_rule import describe_compile
 from pytest_opprof.judge.result import WORST_FIRST, Result
 from pytest_opprof.lanes.stragglers import Job
 from pytest_opprof.model import units
-from pytest_opprof.model.metrics import COUNTS
+from pytest_opprof.model.metrics import COUNTS, row_field
 from pytest_opprof.report import job_tables as job_tables
 from pytest_opprof.report import plots, roofline
 from pytest_opprof.report.files import write_whole
@@ -29,9 +29,11 @@ from pytest_opprof.report.terminal import (
     worst_first,
 )
 from pytest_opprof.report.timeline import Shown, TimelinePacker
+from pytest_opprof.report.timeline_links import Links
 from pytest_opprof.traces.events import Trace
 
 MAX_TABLE_ROWS = 50
+_MOST_BUDGET_ROWS = 5  # the whole table is further down
 _DASH = "\N{EN DASH}"
 
 
@@ -43,11 +45,13 @@ def write_report(
     *,
     gated: bool = True,
     incomplete: str | None = None,
+    failed_tests: Collection[str] = (),
     jobs: Callable[[Result], Mapping[str, Job]] = lambda result: {},
 ) -> None:
     """`traces` is asked once per result. Unless `gated`, no verdict was sought.
 
     `jobs` gives the ranks behind a result that was read from folders, by a word such as "old".
+    `failed_tests` are those that pytest reports as failed, for whatever reason.
     """
     ordered = worst_first(results)
     verdicts = Counter(result.verdict for result in results)
@@ -60,10 +64,12 @@ def write_report(
         facts=facts,
         gated=gated,
         incomplete=incomplete,
+        failed_otherwise=sorted({*failed_tests} - {r.test for r in results if r.fails}),
         nothing_compared=nothing_compared(results),
         warnings=warnings(results),
         change_axis=plots.change_axis(ordered),
         timelines=lambda result: list(map(packer.pack, traces(result))),
+        find_links=lambda result, packed: Links(result, [side.calls for side in packed], hider),
         jobs=jobs,
     )
     write_whole(path, (part.encode(errors="backslashreplace") for part in page))
@@ -79,6 +85,19 @@ def _most_changed_first(pairs: list[Culprit]) -> list[Culprit]:
             -pair.row.time_us,
         ),
     )
+
+
+def _largest_in_budget(result: Result) -> list[Culprit]:
+    """The rows that use most of a broken budget, where rows add up to its figure."""
+    work, metric = result.work, result.metric
+    if result.verdict != "over_budget" or not work:
+        return []
+    if metric in ("first_call_us", "compile_us", "graph_breaks"):
+        return []
+    field = row_field(metric) or "time_us"
+    table = work.collectives if metric == "collectives" else work.ops or work.kernels
+    rows = sorted(table, key=lambda row: -getattr(row, field))[:_MOST_BUDGET_ROWS]
+    return [Culprit(None, row) for row in rows if getattr(row, field)]
 
 
 @cache  # compiling the templates takes longer than writing a small report
@@ -115,6 +134,7 @@ def template_environment(hider: HomeHider) -> jinja2.Environment:
         describe_place=describe_place,
         pair_rows=pair_rows,
         most_changed_first=_most_changed_first,
+        largest_in_budget=_largest_in_budget,
         job_tables=job_tables,
         sample_plot=plots.sample_plot,
         inline=lambda name: Markup((folder / name).read_text(encoding="utf-8")),

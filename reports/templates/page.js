@@ -5,6 +5,7 @@ const tests = [...document.querySelectorAll(".test")];
 const reportTitle = document.title;
 let overviewScrollPx = 0;
 let openTest = null;
+let routedHash = null;
 
 // Tests are in order, worst first, so a bare name finds the worst that bears it.
 function findTest(wanted) {
@@ -15,7 +16,8 @@ function findTest(wanted) {
 }
 
 function route() {
-  const wanted = location.hash.slice(1);
+  routedHash = location.hash;
+  const [wanted, partName] = location.hash.slice(1).split("/");
   const left = openTest;
   const test = (openTest = findTest(wanted));
   for (const other of tests) other.classList.toggle("open", other === test);
@@ -25,8 +27,10 @@ function route() {
   missing.textContent = `This report has no test "${wanted}". The link may be from another run.`;
   document.title = test ? `${test.querySelector("h2").textContent} · ${reportTitle}` : reportTitle;
   scrollTo(0, wanted ? 0 : overviewScrollPx);
+  const part = [...(test?.querySelectorAll("[data-part]") ?? [])].find(({ dataset }) => dataset.part === partName);
+  part?.scrollIntoView();
   // What had the focus is hidden now, and the keyboard would start again from the top.
-  const focused = test?.querySelector("h2") ?? (left && overview.querySelector(`a[href="#${left.id}"]`));
+  const focused = part ?? test?.querySelector("h2") ?? (left && overview.querySelector(`a[href="#${left.id}"]`));
   focused?.focus({ preventScroll: Boolean(wanted) });
   watchOverflow(test ?? overview);
   const viewer = test?.querySelector(".viewer");
@@ -53,10 +57,27 @@ async function openViewer(root, stem) {
   }
 }
 
-async function showInTimeline(button) {
-  const viewer = button.closest(".test").querySelector(".viewer");
+async function showInTimeline({ trace, slice }) {
+  const viewer = openTest.querySelector(".viewer");
   await viewer.opened;
-  viewer.timeline.goTo(findRow(viewer.timeline, button.dataset));
+  viewer.timeline.goTo(viewer.timeline.traces[trace].slices[slice]);
+}
+
+const timelineLinks = () => [...openTest.querySelectorAll("[data-slice]")];
+
+// The jump gets an entry in the browser's history, so that Back returns to the table.
+function followToTimeline(button) {
+  history.replaceState({ link: timelineLinks().indexOf(button), scrollPx: scrollY }, "");
+  history.pushState({ ...button.dataset }, "");
+  showInTimeline(button.dataset);
+}
+
+function revisit({ state }) {
+  // A move to another page is left to `route`.
+  if (!state || !openTest || location.hash !== routedHash) return;
+  if ("slice" in state) return showInTimeline(state);
+  timelineLinks()[state.link]?.focus({ preventScroll: true });
+  scrollTo(0, state.scrollPx);
 }
 
 // Any part of a test's name matches. The text beside it holds paths, so only its words' starts do.
@@ -99,13 +120,14 @@ const results = overview.querySelector(".results");
 if (results) connectFilters(results);
 overview.addEventListener("click", () => (overviewScrollPx = scrollY));
 document.addEventListener("click", ({ target }) => {
-  const button = target.closest("[data-find]");
-  if (button) showInTimeline(button);
+  const button = target.closest("[data-slice]");
+  if (button) followToTimeline(button);
 });
 // A report of one trace or one comparison has nothing to choose from.
 const opensAlone = tests.length === 1 && document.body.dataset.single !== undefined;
 if (opensAlone && !location.hash) location.replace(`#${tests[0].id}`);
 history.scrollRestoration = "manual";
 addEventListener("hashchange", route);
+addEventListener("popstate", revisit);
 addEventListener("resize", () => watchOverflow(openTest ?? overview));
 route();
