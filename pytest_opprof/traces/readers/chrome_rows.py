@@ -118,8 +118,17 @@ class Row(Struct, gc=False):
     args: Args = Args()
 
 
-_ROW = msgspec.json.Decoder(Row, strict=False)
-_ROWS = msgspec.json.Decoder(list[Row], strict=False)
+def parse_number(text: str) -> int | float:
+    """A data frame writes 12 as 12.0. An id may have more digits than a float holds."""
+    value = float(text)
+    if value.is_integer() and 0 < abs(value) < 2**64:
+        exact = Decimal(text)
+        return int(exact) if exact == int(exact) else value
+    return value or 0
+
+
+_ROW = msgspec.json.Decoder(Row, strict=False, float_hook=parse_number)
+_ROWS = msgspec.json.Decoder(list[Row], strict=False, float_hook=parse_number)
 _REENCODE = msgspec.json.Encoder(decimal_format="number").encode
 
 

@@ -26,10 +26,11 @@ from pytest_opprof.traces.events import (
     Trace,
     kind_of,
 )
-from pytest_opprof.traces.readers.chrome_rows import Args, BadTrace, Row, RowStream
+from pytest_opprof.traces.readers.chrome_rows import Args, BadTrace, Row, RowStream, parse_number
 
 _MOST_REMEMBERED = 100_000
 _NOT_TENSORS = ("", "None")
+_ZERO_DECIMALS = re.compile(r"(?<=\d)\.0*(?!\d)")
 
 
 class InputsReader:
@@ -51,8 +52,10 @@ class InputsReader:
 def _parse(*texts: bytes) -> Inputs | None:
     """None where they make no sense: the operator then counts as one without shapes."""
     try:
-        shapes, dtypes, scalars = (json.loads(text or b"[]") for text in texts)
+        shapes = json.loads(texts[0] or b"[]", parse_float=parse_number)
+        dtypes, scalars = (json.loads(text or b"[]") for text in texts[1:])
         if isinstance(shapes, str):
+            shapes = _ZERO_DECIMALS.sub("", shapes)
             shapes = [[int(n) for n in re.findall(r"-?\d+", one)] for one in shapes.split(";")]
             dtypes = [one.strip() for one in (dtypes or "").split(";")]
         if not all(isinstance(one, list) for one in (shapes, dtypes, scalars)):
@@ -191,16 +194,21 @@ def collective_args(
 ) -> dict[str, Any]:
     """What tells one collective from another, under torch's names."""
     texts = {"Collective name": name, "Process Group Name": group, "Process Group Ranks": ranks}
-    args: dict[str, Any] = {key: str(text) for key, text in texts.items() if text is not None}
+    args: dict[str, Any] = {key: _id_text(text) for key, text in texts.items() if text is not None}
     return args | ({"In msg nelems": _whole(elements)} if _whole(elements) else {})
 
 
 def _whole(value: Any, default: int = 0) -> int:
     if type(value) is int:
         return value if -_MAX_NS <= value <= _MAX_NS else default
-    return (
-        int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 19 else default
-    )
+    text = _id_text(value) if isinstance(value, str) else ""
+    return int(text) if text.removeprefix("-").isdecimal() and len(text) < 19 else default
+
+
+def _id_text(value: object) -> str:
+    """One spelling for 7, "7" and "7.0"."""
+    whole, _, decimals = (text := str(value)).partition(".")
+    return whole if whole.removeprefix("-").isdecimal() and not decimals.strip("0") else text
 
 
 class _Collector:
@@ -296,7 +304,7 @@ class _Collector:
             self._found.tasks.append((event, args))
 
     def _flow(self, row: Row) -> None:
-        key, point = (row.cat, str(row.id)), Point(self._lane(row), self._start_ns(row))
+        key, point = (row.cat, _id_text(row.id)), Point(self._lane(row), self._start_ns(row))
         if row.ph == "s":
             self._found.flow_starts[key] = point
         else:
@@ -319,7 +327,7 @@ class _Collector:
                     self._start_ns(row),
                     _whole(args.size_bytes),
                     self._lane(row),
-                    bool(args.device_type),
+                    _id_text(args.device_type or 0) != "0",
                     _whole(args.address),
                 )
             )
@@ -365,4 +373,4 @@ def _opener(stack: list[tuple[int, Row]], end: Row) -> int | None:
 
 
 def _place(row: Row) -> _Place:
-    return str(row.pid or 0), str(row.tid or 0)
+    return _id_text(row.pid or 0), _id_text(row.tid or 0)
