@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from pytest_opprof.traces.events import Trace
-from pytest_opprof.traces.readers import ascend, ascend_csv, generic, kineto, pypto
+from pytest_opprof.traces.readers import ascend, ascend_csv, generic, kineto, pypto, xprof
 from pytest_opprof.traces.readers.chrome_rows import BadTrace, RowStream, read_chunks
 from pytest_opprof.traces.readers.collect import collect_rows
 from pytest_opprof.traces.readers.folders import RankFile, find_ranks, find_trace
@@ -39,6 +39,8 @@ def _read(chunks: Iterator[bytes], lanes: Sequence[str]) -> Trace:
     else:
         found = collect_rows(RowStream(chunks))
         dialect = next((one for one in (ascend, pypto, kineto) if one.recognises(found)), None)
+        if dialect is None and not lanes and xprof.recognises(found):
+            dialect = xprof
         if dialect is None:
             return generic.finish(found, lanes)
         trace = dialect.finish(found)
