@@ -7,11 +7,11 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from operator import attrgetter
 
 from msgspec import Struct
 
+from pytest_opprof.lanes.communication import names_communication
 from pytest_opprof.traces.events import DEVICE_WORK, Event, Kind, Lane, Trace
 from pytest_opprof.traces.intervals import length_ns, span_ns, union
 
@@ -143,7 +143,7 @@ def analyse(trace: Trace, work: Iterable[Event] | None = None) -> Swimlanes | No
 
 
 def is_communication(event: Event) -> bool:
-    return event.kind is Kind.COLLECTIVE or _names_a_collective(event.name)
+    return event.kind is Kind.COLLECTIVE or names_communication(event.name)
 
 
 def is_compute(event: Event) -> bool:
@@ -155,11 +155,6 @@ def exposed_ns(events: list[Event], compute: list[Event]) -> int:
     if not events:
         return 0
     return length_ns(union([*events, *compute])) - length_ns(union(compute))
-
-
-@cache
-def _names_a_collective(name: str) -> bool:
-    return re.search(r"[nrx]ccl|oneccl", name, re.IGNORECASE) is not None
 
 
 def _overlap(work: list[Event]) -> Overlap:
