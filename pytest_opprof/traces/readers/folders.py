@@ -28,7 +28,7 @@ class RankFile(NamedTuple):
     world_size: int | None  # where the file says
 
 
-class _Found(NamedTuple):
+class FoundTrace(NamedTuple):
     richness: int  # 0 is the richest
     path: Path
     rank: int | None
@@ -36,14 +36,14 @@ class _Found(NamedTuple):
 
 
 def find_trace(folder: Path) -> Path:
-    return _only(_traces(folder), folder, "")
+    return _only(list_traces(folder), folder, "")
 
 
 def find_ranks(folder: Path) -> list[RankFile]:
     """In order of rank. Empty unless this is a folder with traces of several ranks."""
     try:
-        found = _traces(folder) if folder.is_dir() else []
-        by_rank: dict[int, list[_Found]] = defaultdict(list)
+        found = list_traces(folder) if folder.is_dir() else []
+        by_rank: dict[int, list[FoundTrace]] = defaultdict(list)
         for one in found:
             if one.rank is not None:
                 by_rank[one.rank].append(one)
@@ -63,7 +63,7 @@ def find_ranks(folder: Path) -> list[RankFile]:
         raise BadTrace(f"{folder}: {error}") from None
 
 
-def _only(found: list[_Found], folder: Path, whose: str) -> Path:
+def _only(found: list[FoundTrace], folder: Path, whose: str) -> Path:
     richest = [one.path for one in found if one.richness == min(found).richness]
     if len(richest) > 1:
         names = ", ".join(str(path.relative_to(folder)) for path in richest[:3])
@@ -74,17 +74,17 @@ def _only(found: list[_Found], folder: Path, whose: str) -> Path:
     return richest[0]
 
 
-def _traces(folder: Path) -> list[_Found]:
+def list_traces(folder: Path) -> list[FoundTrace]:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     known = [
-        _Found(richness, path, *_rank(path, folder, _opening(path)))
+        FoundTrace(richness, path, *_rank(path, folder, _opening(path)))
         for richness, pattern in enumerate(_PATTERNS)
         for path in files
         if _matches(path, pattern)
     ]
     # export_chrome_trace takes any name, so the content must tell a trace from other JSON.
     found = known or [
-        _Found(0, path, *_rank(path, folder, opening))
+        FoundTrace(0, path, *_rank(path, folder, opening))
         for path in files
         if _matches(path, "*.json") and b'"traceEvents"' in (opening := _opening(path))
     ]
