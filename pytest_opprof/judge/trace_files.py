@@ -18,6 +18,7 @@ from pytest_opprof.count.steps import WHOLE_TRACE
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import WORST_FIRST, Result
 from pytest_opprof.judge.verdict import decide
+from pytest_opprof.lanes.findings import notes_on_cores
 from pytest_opprof.lanes.stragglers import Job, Rank
 from pytest_opprof.lanes.swimlanes import is_communication
 from pytest_opprof.model.metrics import COUNTS
@@ -38,6 +39,7 @@ class Measured(Struct):
     unmeasured_reason: str | None = None
     steps: list[str] = []  # the names of those that count
     collectives: set[str] = set()  # the rows of the kernel table that are communication
+    findings: list[str] = []  # shown for the new trace only: the old one's may say the opposite
 
 
 def measure(trace: Trace) -> Measured:
@@ -50,9 +52,11 @@ def measure(trace: Trace) -> Measured:
         return Measured(record, list(trace.notes), str(error))
     record.work, record.samples = counted.work, [timing]
     tasks = (event for step in counted.steps for event in (*step.device, *step.collectives))
+    figures, findings = notes_on_cores(trace)
     return Measured(
         record,
-        counted.notes,
+        counted.notes + figures,
+        findings=findings,
         steps=[step.range.name for step in counted.steps],
         collectives={event.name for event in tasks if is_communication(event)},
     )
@@ -70,7 +74,7 @@ def judge_measured(
     evidence = Evidence(
         test=name,
         record=new.record,
-        notes=list(new.notes),
+        notes=new.notes + new.findings,
         from_files=True,
         same_file=True,
         excused=True,

@@ -13,13 +13,16 @@ from pytest_opprof.lanes.swimlanes import (
     Cause,
     LaneUse,
     Swimlanes,
+    analyse,
+    describe_cores,
     exposed_ns,
     is_compute,
     total_by_cause_ns,
 )
 from pytest_opprof.model.units import format_us, plural
-from pytest_opprof.traces.events import Event, Kind
-from pytest_opprof.traces.intervals import length_ns, union
+from pytest_opprof.traces import labels
+from pytest_opprof.traces.events import Event, Kind, Trace
+from pytest_opprof.traces.intervals import length_ns, span_ns, union
 
 _IDLE_SHARE = 0.25
 _COPY_SHARE = 0.10
@@ -29,6 +32,9 @@ _FEWEST_SHORT_TASKS = 10
 _LONG_GAP_NS = 1_000_000  # long enough to look at one by one
 _SCHEDULING_SHARE = 0.25
 _COMMUNICATION_SHARE = 0.5
+_SPLIT_SHARE = 0.5  # most of the work, so that its tiles are the first thing to change
+# On PyPTO's simulator, a softmax gains from smaller tiles at 38% and loses from them at 61%.
+_QUEUED_SHARE = 0.5
 
 _CAUSES = {
     Cause.HOST_LATE: (
@@ -57,32 +63,56 @@ _STALLED = (
 
 
 class Finding(Struct):
-    kind: str  # "bubbles", "copies", "few_lanes", "short_tasks" or "communication"
+    kind: str  # the name of the function below that found it
     share: float  # the figure that raised it, as a fraction
     text: str
     remedy: str
 
 
 def find_findings(lanes: Swimlanes) -> list[Finding]:
-    found = (
-        check(lanes) for check in (_bubbles, _copies, _few_lanes, _short_tasks, _communication)
-    )
+    """Idle cores have several causes with opposite remedies, so a cause displaces its symptoms."""
+    if batches := _small_batches(lanes):
+        idle: list[Finding | None] = [batches]
+        short = None
+    else:
+        short = _short_tasks(lanes)
+        bubbles = _bubbles(lanes, tasks_are_short=short is not None)
+        wants_larger = short or (bubbles and _main_cause(lanes) is Cause.LAUNCH_GAP)
+        idle = [bubbles, None if wants_larger else _few_lanes(lanes)]
+    if split := _split_reduction(lanes):  # more tiles might split the axis further
+        idle = [finding for finding in idle if finding and finding.kind != "few_lanes"]
+    found = (split, *idle, _copies(lanes), short, _communication(lanes))
     return [finding for finding in found if finding is not None]
+
+
+def notes_on_cores(trace: Trace) -> tuple[list[str], list[str]]:
+    """PyPTO's figures, and its findings. It has no operators or lines for a verdict to name."""
+    if not (trace.device == "npu" and trace.lanes_are_cores and (lanes := analyse(trace))):
+        return [], []
+    findings = [f"{finding.text} {finding.remedy}" for finding in find_findings(lanes)]
+    return [describe_cores(lanes)], findings
 
 
 def _time(time_ns: float) -> str:
     return format_us(time_ns / 1000)
 
 
-def _bubbles(lanes: Swimlanes) -> Finding | None:
+def _main_cause(lanes: Swimlanes) -> Cause:
+    causes_ns = total_by_cause_ns(lanes.stalls)
+    return max(causes_ns, key=causes_ns.__getitem__)
+
+
+def _bubbles(lanes: Swimlanes, *, tasks_are_short: bool) -> Finding | None:
     stalls = lanes.stalls
     causes_ns = total_by_cause_ns(stalls)
     idle_ns = sum(causes_ns.values())
     share = idle_ns / max(idle_ns + lanes.working_ns, 1)
     if share <= _IDLE_SHARE:
         return None
-    cause = max(causes_ns, key=causes_ns.__getitem__)
+    cause = _main_cause(lanes)
     why, remedy = _CAUSES[cause]
+    if cause is Cause.OTHER_LANE and tasks_are_short:
+        remedy = "Shorten the chain of dependencies."
     cause_ns = causes_ns[cause]
     launched_ns = sum(bubble.unknown_ns for bubble in stalls if bubble.has_launch)
     if cause is Cause.UNKNOWN and launched_ns > cause_ns / 2:
@@ -109,7 +139,7 @@ def _copies(lanes: Swimlanes) -> Finding | None:
         named = lanes.are_cores and re.search(r"copy|memcpy|\bdma", event.name, re.IGNORECASE)
         return event.kind is Kind.COPY or bool(named)
 
-    work = [event for use in lanes.lanes for event in use.work]
+    work = lanes.work
     copies: list[Event] = []
     blocked_ns = 0
     for own in [use.work for use in lanes.lanes] if lanes.are_cores else [work]:
@@ -136,14 +166,31 @@ def _copies(lanes: Swimlanes) -> Finding | None:
     return Finding("copies", share, text, remedy)
 
 
-def _few_lanes(lanes: Swimlanes) -> Finding | None:
-    """One busy stream can fill a GPU, so this is about cores. Each type is judged by itself."""
-    if not lanes.are_cores:
-        return None
+def _busiest_family(lanes: Swimlanes) -> list[LaneUse]:
+    """The cores of the type that works most."""
     families: dict[str, list[LaneUse]] = defaultdict(list)
     for use in lanes.lanes:
         families[use.lane.name.rstrip("0123456789_ ")].append(use)
-    busiest = max(families.values(), key=lambda family: sum(use.busy_ns for use in family))
+    return max(families.values(), key=lambda family: sum(use.busy_ns for use in family))
+
+
+def _scheduler_sets_pace(lanes: Swimlanes) -> bool:
+    """Short tasks are ready and not started for most of the time. More of them would only queue."""
+    work = lanes.work
+    waits = [
+        Event("wait", Kind.OTHER, event.lane, event.ready_ns, event.start_ns - event.ready_ns)
+        for event in work
+        if event.ready_ns is not None and event.ready_ns < event.start_ns
+    ]
+    are_short = sum(event.dur_ns for event in work) < _SHORT_TASK_NS * len(work)
+    return are_short and length_ns(union(waits)) > _QUEUED_SHARE * lanes.end_to_end_ns
+
+
+def _few_lanes(lanes: Swimlanes) -> Finding | None:
+    """One busy stream can fill a GPU, so this is about cores. Each type is judged by itself."""
+    if not lanes.are_cores or _scheduler_sets_pace(lanes):
+        return None
+    busiest = _busiest_family(lanes)
     for family in (busiest, lanes.lanes):
         any_ns = length_ns(union(event for use in family for event in use.work))
         at_once = sum(use.busy_ns for use in family) / max(any_ns, 1)
@@ -159,8 +206,44 @@ def _few_lanes(lanes: Swimlanes) -> Finding | None:
     return None
 
 
+def _small_batches(lanes: Swimlanes) -> Finding | None:
+    """The cores drain after each batch, so small ones leave them idle whatever the tiles are."""
+    batches: dict[object, list[Event]] = defaultdict(list)
+    for event in lanes.work if lanes.are_cores else ():
+        if event.args and labels.BATCH_ARG in event.args:
+            batches[event.args[labels.BATCH_ARG]].append(event)
+    if len(batches) < 2:
+        return None
+    between_ns = max(lanes.end_to_end_ns - sum(map(span_ns, batches.values())), 0)
+    share = between_ns / max(lanes.end_to_end_ns, 1)
+    most_tasks, cores = max(map(len, batches.values())), len(_busiest_family(lanes))
+    if share <= _IDLE_SHARE and most_tasks >= _BUSY_LANES_SHARE * cores:
+        return None
+    text = (
+        f"The tasks run in {len(batches)} batches, one after another, with at most "
+        f"{plural(most_tasks, 'task')} for {cores} cores. The pauses between batches take "
+        f"{_time(between_ns)}, {share:.0%} of the time."
+    )
+    remedy = "Raise stitch_function_max_num, so that more of a loop's iterations share a batch."
+    return Finding("small_batches", share, text, remedy)
+
+
+def _split_reduction(lanes: Swimlanes) -> Finding | None:
+    work = lanes.work if lanes.are_cores else []
+    split = [event for event in work if event.args and labels.SPLIT_REDUCTION_ARG in event.args]
+    share = sum(event.dur_ns for event in split) / max(sum(event.dur_ns for event in work), 1)
+    if share <= _SPLIT_SHARE:
+        return None
+    text = (
+        f"A reduction is split along its axis, and merges the parts, in "
+        f"{plural(len(split), 'task')} with {share:.0%} of the work."
+    )
+    remedy = "Let a tile span the whole reduced axis, if that fits, and tile the other axes."
+    return Finding("split_reduction", share, text, remedy)
+
+
 def _short_tasks(lanes: Swimlanes) -> Finding | None:
-    work = [event for use in lanes.lanes for event in use.work]
+    work = lanes.work
     short = [event for event in work if event.dur_ns < _SHORT_TASK_NS]
     scheduling_ns = sum(
         min(bubble.dur_ns - bubble.other_lane_ns, MOST_SCHEDULING_NS)

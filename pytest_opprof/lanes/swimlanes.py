@@ -98,6 +98,17 @@ class Swimlanes(Struct):
     stalls_by_unit: dict[str, list[Bubble]]
     working_ns: int  # summed over those cores or devices
     are_cores: bool
+    end_to_end_ns: int  # from the first task's start to the last one's end
+
+    @property
+    def work(self) -> list[Event]:
+        return [event for use in self.lanes for event in use.work]
+
+    @property
+    def utilisation(self) -> float:
+        """As PyPTO has it: the tasks' summed time over that of all cores, idle ones included."""
+        offered_ns = len(self.lanes) * self.end_to_end_ns
+        return sum(event.dur_ns for event in self.work) / max(offered_ns, 1)
 
     @property
     def stalls(self) -> list[Bubble]:
@@ -132,13 +143,23 @@ def analyse(trace: Trace, work: Iterable[Event] | None = None) -> Swimlanes | No
             busy_ns = length_ns(union(own))
             bubbles = list(find_bubbles(own, launches, ends_ns))
             lanes.append(LaneUse(lane, own, busy_ns, busy_ns / whole_ns, bubbles))
-    lanes.sort(key=lambda use: _natural(use.lane.title))
+    lanes.sort(key=lambda use: (not use.work, _natural(use.lane.title)))
     return Swimlanes(
         lanes,
         _overlap(work),
         {unit: list(find_bubbles(own, launches, ends_ns)) for unit, own in by_unit.items()},
         sum(length_ns(union(own)) for own in by_unit.values()),
         trace.lanes_are_cores,
+        span_ns(work),
+    )
+
+
+def describe_cores(lanes: Swimlanes) -> str:
+    """With the two decimals that PyPTO prints, so that the figures can be compared by eye."""
+    working = sum(bool(use.work) for use in lanes.lanes)
+    return (
+        f"end to end {lanes.end_to_end_ns / 1000:.2f} us, utilisation {lanes.utilisation:.2%}; "
+        f"{working} of {len(lanes.lanes)} cores worked"
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from pytest_opprof.lanes.stragglers import Job
-from pytest_opprof.lanes.swimlanes import LaneUse, total_by_cause_ns
+from pytest_opprof.lanes.swimlanes import LaneUse, describe_cores, total_by_cause_ns
 from pytest_opprof.lanes.totals import Summary
 from pytest_opprof.model.headroom import Headroom
 from pytest_opprof.model.units import format_flops, format_us, plural, printable
@@ -43,6 +43,7 @@ def to_json(summary: Summary, headroom: Headroom | None = None, job: Job | None 
     """With a `job`, the summary is that of its slowest rank."""
     known = summary.kernel_ns is not None
     overlap = summary.swimlanes and msgspec.structs.asdict(summary.swimlanes.overlap)
+    cores = summary.swimlanes if summary.trace.lanes_are_cores else None
     document = {
         "format": 1,
         "device": summary.trace.device,
@@ -51,6 +52,8 @@ def to_json(summary: Summary, headroom: Headroom | None = None, job: Job | None 
         "kernel_time_us": _us(summary.kernel_ns),
         "busy_us": _us(summary.busy_ns),
         "idle_us": _us(summary.idle_ns),
+        "end_to_end_us": _us(summary.swimlanes.end_to_end_ns) if summary.swimlanes else None,
+        "utilisation": round(cores.utilisation, 6) if cores else None,
         "flops": summary.flops,
         "uncounted": summary.uncounted,
         "overlap": overlap and {f"{key[:-3]}_us": _us(ns) for key, ns in overlap.items()},
@@ -149,6 +152,8 @@ def _lines(summary: Summary) -> Iterator[str]:
         totals = "no kernels recorded"
     yield f"{device}: {totals}"
     if summary.swimlanes:
+        if summary.swimlanes.are_cores:
+            yield describe_cores(summary.swimlanes)
         overlap = summary.swimlanes.overlap
         yield f"compute {_time(overlap.compute_ns)}" + "".join(
             f"; {what} {_time(all_ns)}, of which {_time(exposed_ns)} not hidden by compute"

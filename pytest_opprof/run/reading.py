@@ -21,6 +21,7 @@ from pytest_opprof.count.series import (
     add_other_threads,
     describe_cache,
 )
+from pytest_opprof.lanes.findings import notes_on_cores
 from pytest_opprof.model.record import Conditions, Record
 from pytest_opprof.model.timing import steps_us
 from pytest_opprof.model.work import Count, Frame, Row, Work
@@ -33,6 +34,7 @@ from pytest_opprof.run.measured import Measured
 from pytest_opprof.traces.events import Trace
 from pytest_opprof.traces.packing import join, pack, trim
 from pytest_opprof.traces.readers import BadTrace, read_trace
+from pytest_opprof.traces.readers.just_written import find_just_written
 from pytest_opprof.traces.sites import PythonTime
 
 
@@ -209,6 +211,7 @@ def from_trace_file(
     conditions = Conditions("cpu", None, work_only=work_only)
     record = Record(name, conditions, describe_environment("", torch_version), Work({}))
     measured = Measured(record, from_file=True)
+    path, measured.notes = find_just_written(path)
     try:
         trace = read_trace(path, lanes)
     except BadTrace as error:
@@ -226,6 +229,8 @@ def from_trace_file(
         measured.input_error = str(error)
         return measured
     add_counts(measured, counted)
+    figures, findings = notes_on_cores(trace)
+    measured.notes += figures + findings
     if not work_only:
         record.samples = [timing]
         add_times(measured)

@@ -22,6 +22,8 @@ NODES_ARG = "graph nodes"
 GUARDS_ARG = "guards"
 SITE_ARG = "site"
 GRAPH_BREAK_ARG = "graph break"
+BATCH_ARG = "batch"  # PyPTO stitches loop iterations into batches, and runs those one by one
+SPLIT_REDUCTION_ARG = "split reduction"
 
 
 def compile_id(region_name: str) -> str:

@@ -22,14 +22,14 @@ def read_trace(path: Path, lanes: Sequence[str] = ()) -> Trace:
     try:
         path = find_trace(path) if path.is_dir() else path
         with closing(read_chunks(path)) as chunks, _without_gc():
-            return _read(chunks, lanes)
+            return _read(path, chunks, lanes)
     except OSError as error:
         raise BadTrace(f"{path}: {error.strerror or error}") from None
     except BadTrace as error:
         raise BadTrace(f"{path}: {error}") from None
 
 
-def _read(chunks: Iterator[bytes], lanes: Sequence[str]) -> Trace:
+def _read(path: Path, chunks: Iterator[bytes], lanes: Sequence[str]) -> Trace:
     first = next(chunks, b"").lstrip()
     if not first:
         raise BadTrace("the file is empty or blank; record it again")
@@ -38,6 +38,7 @@ def _read(chunks: Iterator[bytes], lanes: Sequence[str]) -> Trace:
         trace = ascend_csv.read(chunks)
     else:
         found = collect_rows(RowStream(chunks))
+        found.path = path
         dialect = next((one for one in (ascend, pypto, kineto) if one.recognises(found)), None)
         if dialect is None and not lanes and xprof.recognises(found):
             dialect = xprof

@@ -102,6 +102,7 @@ class Args(Struct, frozen=True, gc=False):
     count: Any = None  # of an Ascend collective's elements
     color: Any = None
     hint: Any = field(default=None, name="event-hint")
+    batch: Any = field(default=None, name="seqNo")
     kernel_us: Any = field(default=None, name="kernel-duration-us")
 
 

@@ -11,6 +11,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -139,6 +140,7 @@ class Collected:
         self.flow_ends: list[tuple[tuple[str | None, str], Point]] = []
         #: What is wrong with some event of each lane and kind.
         self.broken: dict[tuple[int, Kind], str] = {}
+        self.path: Path | None = None  # for a format that has more in the files beside it
         self.outside = b""
         self.closed = True
 
