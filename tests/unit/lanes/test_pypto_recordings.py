@@ -29,11 +29,10 @@ REMEDIES = ("larger tiles", "more tiles", "whole reduced axis", "stitch_function
 )
 def test_the_figures_are_pyptos_own_and_working_cores_lead(summary, name, time_us, percent):
     found = summary(RECORDED / name)
-    assert (
-        f"{found['end_to_end_us']:.2f} {100 * found['utilisation']:.2f}" == f"{time_us} {percent}"
-    )
+    # PyPTO rounds to 0.01 us, and the reader rounds a start and a duration to 0.001 us.
+    assert found["end_to_end_us"] == pytest.approx(float(time_us), abs=0.006)
     text = to_text(summarise(read_trace(RECORDED / name)))
-    assert f"end to end {time_us} us, utilisation {percent}%" in text
+    assert f"end to end {found['end_to_end_us']:.2f} us, utilisation {percent}%" in text
     idle = [not lane["tasks"] for lane in found["lanes"]]
     assert idle == sorted(idle)
 
