@@ -7,11 +7,11 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from operator import attrgetter
 
 from msgspec import Struct
 
+from pytest_opprof.lanes.communication import names_communication
 from pytest_opprof.traces.events import DEVICE_WORK, Event, Kind, Lane, Trace
 from pytest_opprof.traces.intervals import length_ns, span_ns, union
 
@@ -98,6 +98,17 @@ class Swimlanes(Struct):
     stalls_by_unit: dict[str, list[Bubble]]
     working_ns: int  # summed over those cores or devices
     are_cores: bool
+    end_to_end_ns: int  # from the first task's start to the last one's end
+
+    @property
+    def work(self) -> list[Event]:
+        return [event for use in self.lanes for event in use.work]
+
+    @property
+    def utilisation(self) -> float:
+        """As PyPTO has it: the tasks' summed time over that of all cores, idle ones included."""
+        offered_ns = len(self.lanes) * self.end_to_end_ns
+        return sum(event.dur_ns for event in self.work) / max(offered_ns, 1)
 
     @property
     def stalls(self) -> list[Bubble]:
@@ -132,18 +143,28 @@ def analyse(trace: Trace, work: Iterable[Event] | None = None) -> Swimlanes | No
             busy_ns = length_ns(union(own))
             bubbles = list(find_bubbles(own, launches, ends_ns))
             lanes.append(LaneUse(lane, own, busy_ns, busy_ns / whole_ns, bubbles))
-    lanes.sort(key=lambda use: _natural(use.lane.title))
+    lanes.sort(key=lambda use: (not use.work, _natural(use.lane.title)))
     return Swimlanes(
         lanes,
         _overlap(work),
         {unit: list(find_bubbles(own, launches, ends_ns)) for unit, own in by_unit.items()},
         sum(length_ns(union(own)) for own in by_unit.values()),
         trace.lanes_are_cores,
+        span_ns(work),
+    )
+
+
+def describe_cores(lanes: Swimlanes) -> str:
+    """With the two decimals that PyPTO prints, so that the figures can be compared by eye."""
+    working = sum(bool(use.work) for use in lanes.lanes)
+    return (
+        f"end to end {lanes.end_to_end_ns / 1000:.2f} us, utilisation {lanes.utilisation:.2%}; "
+        f"{working} of {len(lanes.lanes)} cores worked"
     )
 
 
 def is_communication(event: Event) -> bool:
-    return event.kind is Kind.COLLECTIVE or _names_a_collective(event.name)
+    return event.kind is Kind.COLLECTIVE or names_communication(event.name)
 
 
 def is_compute(event: Event) -> bool:
@@ -155,11 +176,6 @@ def exposed_ns(events: list[Event], compute: list[Event]) -> int:
     if not events:
         return 0
     return length_ns(union([*events, *compute])) - length_ns(union(compute))
-
-
-@cache
-def _names_a_collective(name: str) -> bool:
-    return re.search(r"[nrx]ccl|oneccl", name, re.IGNORECASE) is not None
 
 
 def _overlap(work: list[Event]) -> Overlap:
