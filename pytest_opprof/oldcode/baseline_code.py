@@ -46,7 +46,7 @@ _PROSE = (".md", ".rst")
 
 class BaselineCode(Struct, kw_only=True):
     same: bool = False  # as the work tree's
-    same_but_for_prose: bool = False
+    differs_in_setup: str | None = None  # of a base: a file that may choose packages or settings
     unavailable: str | None = None  # why it cannot run, and the cure
     commit: str | None = None
     side: Side = Side()  # one for all commits of equal code, so that its processes serve them all
@@ -112,9 +112,11 @@ class CodeFinder:
         try:
             if self._base is None:
                 self._base = find_base(self._clone, self._settings.base)
-            code = self._describe_commit(self._base)
-            if code.same and self._base == find_commit(self._clone, "HEAD"):
-                return None  # this is the base's own run
+            if self._base == find_commit(self._clone, "HEAD"):
+                return None  # this is the base's own run, whatever a build has added to its files
+            changed = (path for path, _ in self._at(self._base)[0].items() ^ self._files.items())
+            setup = min(filter(_may_be_setup, changed), default=None)
+            code = replace(self._describe_commit(self._base), differs_in_setup=setup)
             had_it = baseline_commit and self._clone.merge_base(baseline_commit, self._base)
             return code if had_it == baseline_commit and baseline_commit else None
         except GitError as error:
@@ -154,8 +156,7 @@ class CodeFinder:
         if files_digest == change.code:
             return replace(code, exact=True)
         if change.parent and self._at(change.parent)[1] == change.code:
-            parent = self._describe_commit(change.parent)
-            return replace(code if parent.side == code.side else parent, exact=True)
+            return replace(self._describe_commit(change.parent), exact=True)
         # After a rebase or a squash other files differ too, which is no sign of an edit.
         differing = (
             p for p, blob in record.sources.items() if not files.get(p, blob).startswith(blob)
@@ -204,10 +205,11 @@ class CodeFinder:
     def _describe(self, files: Listing, side: Side) -> BaselineCode:
         if files == self._files:
             return BaselineCode(same=True)
-        return BaselineCode(
-            side=self._sides.setdefault(_code_digest(files), side),
-            same_but_for_prose=_code_digest(files) == _code_digest(self._files),
-        )
+        return BaselineCode(side=self._sides.setdefault(digest(files), side))
+
+
+def _may_be_setup(path: str) -> bool:
+    return path.endswith(("setup.py", "noxfile.py")) or not path.endswith((".py", *_PROSE))
 
 
 def _why_unavailable(project: Project, no_history: GitError | None) -> str:

@@ -42,7 +42,7 @@ class BaselineCommits:
         if not file.is_relative_to(self._clone.root):
             return None
         machine = self._folder / file.relative_to(self._folder).parts[0]
-        commit = "HEAD"
+        self._clone.fetch_folders(commit := "HEAD")
         for place in (file, machine / baseline_path(test)):
             path = place.relative_to(self._clone.root).as_posix()
             if then := self._same_recording(record, commit, path):

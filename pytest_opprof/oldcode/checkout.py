@@ -63,6 +63,15 @@ def supply_checkout(
     return supplier.copy(copies)
 
 
+def share_paths(root: Path, files: Collection[str], shared: Iterable[Path], checkout: Path) -> None:
+    """For a build, which must not find today's products. It reaches only what the user names."""
+    supplier = _Supplier(root, checkout, files)
+    supplier.redirect_links()
+    for path in shared:
+        if path.is_relative_to(root):
+            supplier.link(path)
+
+
 class _Supplier:
     def __init__(self, root: Path, checkout: Path, files: Collection[str]) -> None:
         self._root = root

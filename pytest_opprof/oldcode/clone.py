@@ -51,6 +51,7 @@ class Clone:
         self._depths = iter(_DEPTHS)
         self._failure: GitError | None = None
         self._submodules: dict[str, Clone] = {}
+        self._with_folders: set[str] = set()
 
     def variables(self) -> dict[str, str]:
         """They lead git to the fetched objects, and move the history's end to theirs."""
@@ -92,6 +93,7 @@ class Clone:
     def find(self, ref: str) -> str:
         """The commit, fetched if need be. Raises GitError with the cause and the cure."""
         if commit := find_commit(self, ref):
+            self.fetch_folders(commit)
             return commit
         name, way_back = re.split(r"(?=[~^]|$)", ref, maxsplit=1)
         if find_commit(self, f"origin/{ref}"):
@@ -132,6 +134,18 @@ class Clone:
         if missing := sorted(set(re.findall(r"(?m)^\?(\w+)", listed)).intersection(blobs)):
             files = "1 file" if len(missing) == 1 else f"{len(missing)} files"
             self._fetch(f"{files} of commit {commit[:10]}", missing, negotiate=False)
+
+    def fetch_folders(self, tip: str) -> None:
+        """A treeless clone has its commits, and not the listings in them. Raises GitError."""
+        if not self._is_treeless or tip in self._with_folders:
+            return
+        # Local commits have their listings, and the remote does not know them.
+        local = git(self, "rev-list", "--boundary", tip, "--not", "--remotes", "--").split()
+        tips = [line[1:] for line in local if line[0] == "-"] or [git(self, "rev-parse", tip)]
+        commits = git(self, "rev-list", "--count", *tips, "--")
+        wanted = [f"+{commit}:refs/fetched/{commit}" for commit in tips]
+        self._fetch(f"the folders of {commits} commits", wanted, f"--depth={commits}")
+        self._with_folders.add(tip)
 
     def _fetch_ref(self, name: str) -> str:
         remote, slash, branch = name.partition("/")
@@ -216,6 +230,10 @@ class Clone:
     @cached_property
     def _is_partial(self) -> bool:
         return any((self.git_folder / "objects/pack").glob("*.promisor"))
+
+    @cached_property
+    def _is_treeless(self) -> bool:
+        return self._is_partial and "partialclonefilter=tree:" in git(self.root, "config", "--list")
 
     @cached_property
     def _store(self) -> Path | None:

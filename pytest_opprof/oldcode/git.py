@@ -55,7 +55,8 @@ def git_bytes(
 ) -> bytes:
     settings = [part for setting in _PLAIN + _WHOLE + _READABLE for part in ("-c", setting)]
     cwd, own = (place, {}) if isinstance(place, Path) else (place.root, place.variables())
-    env = {**own_environment(), **NO_PROMPTS, **own, **variables}
+    # With any protocol allowed, a partial clone would fetch into the user's repository.
+    env = {**own_environment(), **NO_PROMPTS, "GIT_ALLOW_PROTOCOL": "", **own, **variables}
     if index is not None:
         env["GIT_INDEX_FILE"] = str(index)
     command = ["git", "--no-optional-locks", "--literal-pathspecs", *settings, *args]
@@ -77,10 +78,9 @@ def git_entries(place: Place, command: str, *args: str, index: Path | None = Non
 
 
 def find_commit(place: Place, ref: str) -> str | None:
-    """A partial clone would fetch an unknown one into the user's repository."""
     lookup = "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}"
     try:
-        return git_bytes(place, *lookup, variables={"GIT_ALLOW_PROTOCOL": ""}).decode().strip()
+        return git(place, *lookup)
     except GitError:
         return None
 

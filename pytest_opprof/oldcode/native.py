@@ -40,26 +40,38 @@ class Build:
     variables: Mapping[str, str]
     say: Callable[[str], None]
 
-    def provide(self, checkout: Path, cwd: Path, files: Listing, cache: Path, name: str) -> None:
-        """Puts these files' products into their checkout. `name` is for the progress line."""
+    def provide(
+        self,
+        checkout: Path,
+        below: Path,
+        files: Listing,
+        cache: Path,
+        name: str,
+        share: Callable[[Path], None],
+    ) -> None:
+        """Puts these files' products into their checkout. `name` is for the progress line.
+
+        The command runs in the folder `below` of a copy, which `share` gives the shared paths.
+        """
         versions = sys.version, sys.platform, metadata.version("torch")
-        identity = ascii((digest(native_files(files)), self.command, versions))
+        identity = ascii((digest(native_files(files)), self.command, versions, str(cache)))
         home = cache / hashlib.sha256(identity.encode()).hexdigest()[:16]
         home.mkdir(parents=True, exist_ok=True)
         home.touch()
+        # A library finds another by the path that it was built at, so that path must last.
+        tree, done = home / "tree", home / "done"
         with filelock.FileLock(home / "lock"):
-            if (products := home / "products").is_dir():
-                _copy(products, checkout, list(_files(products)))
-                return
-            before = set(_files(checkout))
-            self._run(cwd, home / "log", name)
-            # A file of the commit that the build has rewritten may differ in the next commit.
-            made = [path for path in _files(checkout) if path not in before]
-            # A draft, so that a copy that was cut short is not found.
-            with tempfile.TemporaryDirectory(dir=home) as scratch:
-                (draft := Path(scratch, products.name)).mkdir()
-                _copy(checkout, draft, [path for path in made if _is_product(path)])
-                draft.rename(products)
+            if not done.exists():
+                shutil.rmtree(tree, ignore_errors=True)
+                shutil.copytree(checkout, tree, symlinks=True)
+                share(tree)
+                before = set(_files(tree))
+                self._run(tree / below, home / "log", name)
+                # A file of the commit that the build has rewritten may differ in the next commit.
+                made = [path for path in _files(tree) if path not in before and _is_product(path)]
+                _keep_only(tree, made)
+                done.touch()
+            _copy(tree, checkout, list(_files(tree)))
 
     def _run(self, cwd: Path, log: Path, name: str) -> None:
         self.say(f"building {name}: {self.command}")
@@ -110,6 +122,13 @@ def _is_product(path: Path) -> bool:
     """Not the copies of Python files under build/, which would be another commit's."""
     is_staged = path.parts[0] == "build" and path.suffix == ".py"
     return path.suffix not in _INTERMEDIATE and not is_staged
+
+
+def _keep_only(tree: Path, paths: list[Path]) -> None:
+    with tempfile.TemporaryDirectory(dir=tree.parent) as scratch:
+        whole = tree.rename(Path(scratch, tree.name))
+        tree.mkdir()
+        _copy(whole, tree, paths)
 
 
 def _copy(source: Path, target: Path, paths: list[Path]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,25 +25,17 @@ Listing = dict[str, str]
 LARGEST_SOURCE_BYTES = 1 << 20  # nobody writes a larger file by hand
 _MOST_ENTRIES = 200_000  # to walk without git; about a second
 _NATIVE = frozenset(
-    [
-        ".c",
-        ".cc",
-        ".cpp",
-        ".cxx",
-        ".cu",
-        ".cuh",
-        ".h",
-        ".hpp",
-        ".hip",
-        ".mm",
-        ".metal",
-        ".sycl",
-        ".pyx",
-        ".pxd",
-        ".rs",
-    ]
+    {
+        *(".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".ipp", ".tpp"),
+        *(".cu", ".cuh", ".ptx", ".hip", ".mm", ".metal", ".sycl", ".cl", ".S", ".s", ".asm"),
+        *(".pyx", ".pxd", ".pxi", ".rs", ".f", ".f90"),
+    }
 )
-_BUILD_FILES = ("setup.py", "CMakeLists.txt", "meson.build", "Cargo.toml")
+_BUILD_FILE = re.compile(
+    r"(.*/)?(setup\.(py|cfg)|pyproject\.toml|CMakeLists\.txt|meson[._].*|Cargo\.(toml|lock)"
+    r"|(GNU)?[Mm]akefile|BUILD(\.bazel)?|.*\.(mk|cmake|bzl))"
+)
+_NEVER_BUILT = (".py", ".pyi", ".md", ".rst")
 _SOURCE = _NATIVE | {".py", ".toml", ".ini", ".cfg", ".yaml", ".yml"}
 CACHES = frozenset({".git", "__pycache__", ".pytest_cache"})
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
@@ -94,21 +87,24 @@ def digest(files: Listing) -> str:
 
 
 def native_files(files: Listing) -> Listing:
-    """Those that decide what a build makes."""
+    """Those that decide what a build makes. A file beside native source may be a template."""
     paths = {path: PurePosixPath(path) for path in files}
-    if not any(path.suffix in _NATIVE for path in paths.values()):
+    if not (folders := {path.parent for path in paths.values() if path.suffix in _NATIVE}):
         return {}
+    folders.discard(PurePosixPath())
     return {
         name: files[name]
         for name, path in paths.items()
-        if path.suffix in _NATIVE or path.name in _BUILD_FILES
+        if path.suffix in _NATIVE
+        or _BUILD_FILE.fullmatch(name)
+        or (path.parent in folders and path.suffix not in _NEVER_BUILT)
     }
 
 
 def changed_native_file(old: Listing, new: Listing) -> str | None:
     """A file whose change makes this side's build products wrong for the old side."""
     changed = sorted({name for name, _ in native_files(old).items() ^ native_files(new).items()})
-    return min(changed, key=lambda name: PurePosixPath(name).name in _BUILD_FILES, default=None)
+    return min(changed, key=lambda name: PurePosixPath(name).suffix not in _NATIVE, default=None)
 
 
 def is_environment(folder: Path) -> bool:

@@ -6,6 +6,7 @@ import atexit
 import builtins
 import os
 import pkgutil
+import random
 import sys
 import weakref
 from collections.abc import Callable
@@ -51,11 +52,13 @@ class Channel:
     def _fork(self, folder: Path) -> None:
         pipes = (folder / "requests").open("rb"), (folder / "replies").open("wb")
         _flush()
+        random_state = random.getstate()
         if pid := os.fork():
             for pipe in pipes:
                 pipe.close()
             self.send(Forked(pid))
             return
+        random.setstate(random_state)  # Python seeds a fork anew, undoing the project's own seed
         os.setsid()  # so that whatever it starts can be killed with it
         self._requests.close()
         self._replies.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import shutil
 import tempfile
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pytest_opprof.oldcode.cache import NATIVE, SNAPSHOTS, Cache, claim_build_folder, load_snapshot
-from pytest_opprof.oldcode.checkout import Supplied, lay_over, supply_checkout
+from pytest_opprof.oldcode.checkout import Supplied, lay_over, share_paths, supply_checkout
 from pytest_opprof.oldcode.clone import Clone
 from pytest_opprof.oldcode.git import GitError
 from pytest_opprof.oldcode.imports import Roots
@@ -156,9 +157,11 @@ class Sides:
     ) -> None:
         """The command runs where pytest's rootdir is."""
         below = rootdir.resolve().relative_to(root) if rootdir else Path()
-        cwd = folder / below if (folder / below).is_dir() else folder
+        below = below if (folder / below).is_dir() else Path()
         name = f"commit {side.commit[:10]}" if side.commit else "the baseline's code"
-        build.provide(folder, cwd, files, self._cache(NATIVE) or self._pool.folder / NATIVE, name)
+        cache = self._cache(NATIVE) or self._pool.folder / NATIVE
+        share = functools.partial(share_paths, root, files, self._shared_paths)
+        build.provide(folder, below, files, cache, name, share)
 
     def _unpack(self, side: Side, root: Path, project: Project | None, folder: Path) -> Listing:
         clone = self._clone_at(root)

@@ -11,6 +11,7 @@ from pytest_opprof.judge.checks import assess, time_tolerance
 from pytest_opprof.judge.evidence import Evidence
 from pytest_opprof.judge.verdict import Decision
 from pytest_opprof.oldcode.baseline_code import BaselineCode
+from pytest_opprof.oldcode.side import Side
 from pytest_opprof.run.pending import PendingVerdict, open_verdict
 from pytest_opprof.run.sampling import Sampler
 
@@ -53,10 +54,10 @@ def weigh_base(
 def _is_at_fault(
     base: BaselineCode, pending: PendingVerdict, decision: Decision, sampler: Sampler
 ) -> bool:
-    if base.same or base.same_but_for_prose:
+    if base.same:
         return True
     notes, name = decision.result.notes, f"the base, {(base.commit or '')[:10]}"
-    change = _against_base(base, pending, sampler)
+    change = _against(base.side, pending, sampler)
     own = change.decide().result
     if own.verdict not in _FINE or change.old_measured is None:
         notes.append(f"against {name}: {own.verdict}: {own.reason}")
@@ -65,8 +66,14 @@ def _is_at_fault(
     # Small steps add up: the base must be past the tolerance by itself.
     before, measured = pending.evidence, change.old_measured
     earlier = open_verdict(before.test, replace(measured, rules=change.rules), pending.rules)
-    earlier.evidence = _afresh(before, earlier.evidence)
     earlier.old_side, earlier.old_test = pending.old_side, pending.old_test
+    if base.differs_in_setup:
+        # The base has run with this change's packages and settings, which may be the cause. So
+        # it is held to the baseline's code as that runs now, and to no stored figure.
+        earlier.evidence.old_side = "ref"
+        earlier.old_side = pending.old_side or Side(commit=pending.find_commit())
+    else:
+        earlier.evidence = _afresh(before, earlier.evidence)
     launch = sampler.launch(base.side)
     measurements = [earlier if other is pending else other for other in sampler.measurements]
     dataclasses.replace(
@@ -75,9 +82,15 @@ def _is_at_fault(
     found = assess(earlier.evidence, earlier.rules)
     past = {check.metric for check in found.checks if check.verdict == "regressed"}
     past |= {time.metric for time in found.times if time.is_suspect and time.change > 0}
-    if not past.issuperset(decision.result.regressed):
+    if past.issuperset(decision.result.regressed):
+        return True
+    if base.differs_in_setup:
+        notes.append(
+            f"the code of {name}, has not regressed; this change edits {base.differs_in_setup}"
+        )
+    else:
         notes.append(f"{name}, was within the tolerance, and this change takes it past")
-    return past.issuperset(decision.result.regressed)
+    return False
 
 
 def _by_base_instead(
@@ -85,7 +98,7 @@ def _by_base_instead(
 ) -> Decision:
     if base.same:
         return decision
-    change = _against_base(base, pending, sampler)
+    change = _against(base.side, pending, sampler)
     instead = change.decide()
     if instead.result.change is None:
         decision.result.notes.append(f"the base could not be judged: {instead.result.reason}")
@@ -98,7 +111,7 @@ def _by_base_instead(
     return instead
 
 
-def _against_base(base: BaselineCode, pending: PendingVerdict, sampler: Sampler) -> PendingVerdict:
+def _against(side: Side, pending: PendingVerdict, sampler: Sampler) -> PendingVerdict:
     """A paired run, but with the tolerance that holds against a baseline."""
     times = {
         metric: time_tolerance(pending.evidence, pending.rules, metric)
@@ -106,7 +119,7 @@ def _against_base(base: BaselineCode, pending: PendingVerdict, sampler: Sampler)
     }
     rules = replace(pending.rules, tolerances=times | pending.rules.tolerances, budgets={})
     change = open_verdict(pending.evidence.test, replace(pending.measured, rules=rules), rules)
-    change.evidence.old_side, change.old_side = "ref", base.side
+    change.evidence.old_side, change.old_side = "ref", side
     measurements = [change if other is pending else other for other in sampler.measurements]
     dataclasses.replace(sampler, measurements=measurements).gather_evidence(only=change)
     return change

@@ -88,6 +88,11 @@ class Controller:
             self._finder.keep_snapshot()
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        with interrupted_by_sigterm():  # a paired run builds the other side at the end of it
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
         with interrupted_by_sigterm():
             return (yield)

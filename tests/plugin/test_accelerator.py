@@ -59,7 +59,8 @@ def test_a_delay_between_launches_is_caught_by_wall_time(gpu):
 
 
 def test_stored_times_clear_no_changed_code_since_cards_of_one_model_differ(gpu):
-    source = "from fake_gpu import kernel\ndef test_step(opprof): opprof(kernel, {} * setting('CARD_US'))"
+    source = "from fake_gpu import kernel\ndef test_step(opprof):"
+    source += " opprof(kernel, {} * setting('CARD_US'))"
     gpu.write(source.format(1))
     gpu.update(CARD_US=1090)
     gpu.write(source.format(1.15))
