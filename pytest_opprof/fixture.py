@@ -84,6 +84,11 @@ class Measurement:
         return float(self._read("compile_us"))
 
     @property
+    def bytes_by_kind(self) -> Mapping[str, int]:
+        """`total_bytes` as parameters, gradients, optimizer_state, activations and other."""
+        return dict(self._read("bytes_by_kind"))
+
+    @property
     def ops(self) -> Mapping[str, float]:
         """Calls of each operator, inner ones included."""
         return dict(self._read("ops"))
@@ -212,6 +217,12 @@ class Opprof:
         elif self._measurer is not None:
             self._measurer.opted_out = True
         return self._measurement(name, options, None)
+
+    def fake_tensors(self) -> AbstractContextManager[None]:
+        """Tensors and modules that are made in this block hold no data."""
+        from pytest_opprof.record.torch_private.fake import fake_tensors
+
+        return fake_tensors()
 
     def region(self, name: str) -> AbstractContextManager[object]:
         """Labels part of a step in the trace and the report."""

@@ -205,7 +205,9 @@ def _merge(layers: list[Mapping[str, Any]]) -> Options:
             )
     merged["profiler"] = profiler
     merged["may_watch_operators"] = merged.get("explain", True)
-    limits = (merged.get(name) for name in ("budget_peak_bytes", "budget_flops"))
+    limits = (
+        merged.get(name) for name in ("budget_peak_bytes", "budget_total_bytes", "budget_flops")
+    )
     merged["needs_counts"] = any(limit is not None for limit in limits)
     merged["count_first_call"] = merged.get("budget_first_call_us") is None
     if merged.get("device") is not None:

@@ -104,6 +104,8 @@ def _take_apart(record: Record) -> dict[str, Any]:
     conditions = msgspec.to_builtins(record.conditions)
     if record.conditions.ranks == 1:
         del conditions["ranks"]
+    if not record.conditions.no_data:
+        del conditions["no_data"]
     accepted = record.accepted_change
     others = [{"ranks": one.ranks} | _work_apart(one.work) for one in record.other_ranks]
     summary = (

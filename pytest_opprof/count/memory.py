@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
-from pytest_opprof.model.work import Rounding
+from pytest_opprof.model.work import MEMORY_KINDS, MemoryKind, Rounding
 from pytest_opprof.traces.events import Allocation, Event
 
 # In CUDACachingAllocator.cpp, a block over this size is split only if over this much is left.
@@ -45,3 +45,18 @@ def live_at_peak(allocations: Sequence[Allocation]) -> list[Allocation]:
 def rounding(blocks: Iterable[Allocation]) -> Rounding:
     sizes = [one.size_bytes for one in blocks if one.size_bytes > _LARGE_BYTES]
     return Rounding(len(sizes), sum(min(size - _LARGE_BYTES, _LARGE_BYTES) for size in sizes))
+
+
+def peak_above_end_bytes(allocations: Sequence[Allocation]) -> int:
+    held_bytes = list(accumulate((block.size_bytes for block in allocations), initial=0))
+    return max(held_bytes) - held_bytes[-1]
+
+
+def split_by_kind(total_bytes: int, seen: Mapping[MemoryKind, int]) -> dict[MemoryKind, int]:
+    """Activations are what is left, so they take in what operators use inside."""
+    split: dict[MemoryKind, int] = {}
+    for kind in MEMORY_KINDS:
+        own_bytes = 0 if kind == "activations" else seen.get(kind, 0)
+        split[kind] = min(own_bytes, total_bytes - sum(split.values()))
+    split["activations"] = total_bytes - sum(split.values())
+    return split

@@ -14,7 +14,7 @@ from pytest_opprof.model.work import Work
 # The compiler's counts depend on what a process has run before, so a recount would differ anyway.
 _DEPEND_ON_DATA = (
     *("flops", "allocated_bytes", "peak_bytes", "retained_bytes", "host_retained_bytes"),
-    *("syncs", "kernel_count"),
+    *("total_bytes", "syncs", "kernel_count"),
 )
 FEWEST_RECOUNTS = 2  # a count with few possible values often repeats once by chance
 _MOST_RECOUNTS = 5  # with fewer, only a manyfold growth stands out from a spread of some percent
@@ -25,8 +25,9 @@ def weigh_recounts(check: Check, evidence: Evidence, rules: Rules) -> Check:
     """`check` says that a count grew in the first process. It is open while a recount is due."""
     name, taken = check.metric or "", len(evidence.recounts)
     assert evidence.baseline is not None
-    alone = evidence.from_files or evidence.record.conditions.ranks > 1 or rules.runs == 1
-    if name not in _DEPEND_ON_DATA or alone or rules.update:
+    conditions = evidence.record.conditions
+    alone = evidence.from_files or conditions.ranks > 1 or rules.runs == 1
+    if name not in _DEPEND_ON_DATA or conditions.no_data or alone or rules.update:
         return check
     old, may_go_on = evidence.baseline.work, not evidence.cannot_recount
     counted = [one for one in (evidence.record.work, *evidence.recounts) if name in one.counts]

@@ -8,7 +8,18 @@ from statistics import fmean, median
 
 from msgspec.structs import replace
 
-from pytest_opprof.causes.diagnosis import COLLECTIVE_COUNTS, describe_additions, diagnose
+from pytest_opprof.causes.diagnosis import (
+    COLLECTIVE_COUNTS,
+    NOT_FOUND,
+    describe_additions,
+    diagnose,
+)
+from pytest_opprof.causes.memory_use import (
+    describe_grown_kinds,
+    describe_holding_lines,
+    describe_kinds,
+    describe_lost_checkpoints,
+)
 from pytest_opprof.causes.places import Edit
 from pytest_opprof.judge import policy
 from pytest_opprof.judge.budgets import describe_speedup, estimate_speedup
@@ -134,6 +145,10 @@ def decide(evidence: Evidence, rules: Rules, find_edits: FindEdits = list) -> De
     if store and evidence.replaces_another_machines and evidence.baseline:
         store = replace(store, accepted_change=result.change)
         result.notes.append(_what_is_replaced(evidence.baseline, result))
+    if result.verdict == "over_budget" and result.metric == "total_bytes":
+        result.causes = [*describe_kinds(record.work), *result.causes]
+        if "peak_bytes" not in result.regressed:
+            result.causes += describe_holding_lines(record.work)
     result.notes += find_caveats(evidence, rules, mean_compared=by_mean)
     return Decision(result, store)
 
@@ -236,6 +251,20 @@ def _name_causes(
     result.slower_by_us = max(slower, default=0.0)
     diagnosis = diagnose(old, work, telling, result.slower_by_us, edits)
     result.causes, result.edits = diagnosis.causes, diagnosis.edits
+    if {"peak_bytes", "total_bytes"} & {*result.regressed}:
+        _explain_memory(result, old, work)
     if telling in COLLECTIVE_COUNTS:  # their rows have no times that could account for it
         result.slower_by_us = 0.0
     result.culprits = diagnosis.culprits[:_MOST_CULPRITS]
+
+
+def _explain_memory(result: Result, old: Work, new: Work) -> None:
+    kinds = list(describe_grown_kinds(old, new))
+    # Weights and state are older than the step, so that no operator shows their growth.
+    causes = [cause for cause in result.causes if not (kinds and cause.startswith(NOT_FOUND))]
+    lost = list(describe_lost_checkpoints(old, new))
+    # The first lines name the place, unless memory is all that grew.
+    at = 0 if result.regressed[0] in ("peak_bytes", "total_bytes") else 2
+    result.causes = [*lost, *causes[:at], *kinds, *causes[at:]]
+    if "peak_bytes" in result.regressed:
+        result.causes += describe_holding_lines(new)

@@ -65,7 +65,10 @@ def _period(name: str, work: Work) -> list[int]:
 
 
 _FEW_CALLS = 0.02  # Python's calls vary by less than this with its caches
-_WITH_PERCENTAGE = ("flops", "allocated_bytes", "peak_bytes", "retained_bytes", "compiled_kernels")
+_WITH_PERCENTAGE = (
+    *("flops", "allocated_bytes", "peak_bytes", "total_bytes", "retained_bytes"),
+    "compiled_kernels",
+)
 _ACCEPT_OR_IGNORE = "If that is intended, update the baseline, or give {} the tolerance None"
 
 
@@ -117,7 +120,7 @@ def find_uncompared(old: Work, new: Work, rules: Rules, *, time_compared: bool) 
 
 def _expected_counts(work: Work) -> tuple[str, ...]:
     """Any other goes away with its compiler backend or process group, and then nothing is lost."""
-    memory = "allocated_bytes", "peak_bytes", "retained_bytes", "host_retained_bytes"
+    memory = "allocated_bytes", "peak_bytes", "total_bytes", "retained_bytes", "host_retained_bytes"
     return "flops", *memory, *(("graph_breaks", "graph_nodes") if work.ran_compiled else ())
 
 
@@ -165,7 +168,7 @@ def find_mismatch(stored: Work, counted: Work) -> str | None:
         if (
             differs
             and name not in ("recompiles", "python_calls", "guards")
-            and not any(counted.rounding.get(name, ()))
+            and not any(counted.rounding.get(name.replace("total", "peak"), ()))
         ):
             return _describe(name, before, now)
     return None
@@ -173,6 +176,7 @@ def find_mismatch(stored: Work, counted: Work) -> str | None:
 
 def _rounding_bytes(name: str, old: Work, new: Work) -> int:
     """How much growth may be the allocator's doing. More blocks than before are not."""
+    name = "peak_bytes" if name == "total_bytes" else name
     now = new.rounding.get(name, Rounding(0, 0))
     return now.most_bytes if now.large_blocks <= old.rounding.get(name, now).large_blocks else 0
 

@@ -36,6 +36,16 @@ _TABLE = (
     Metric(
         "peak_bytes", "peak memory", 7, "budget_peak_bytes", 0.10, _NOISE_BYTES, False, "peak_bytes"
     ),
+    Metric(
+        "total_bytes",
+        "total memory",
+        7,
+        "budget_total_bytes",
+        0.10,
+        _NOISE_BYTES,
+        False,
+        "peak_bytes",
+    ),
     Metric("retained_bytes", "retained per step", 5, None, 0.0, _NOISE_BYTES, False, "kept_bytes"),
     Metric("host_retained_bytes", "Python heap retained per step", 5, None, 0.10, _NOISE_BYTES),
     Metric("kernel_count", "kernels", 8, "budget_kernels", None, row_field="calls"),

@@ -20,13 +20,14 @@ class Conditions(Struct, frozen=True):
     cold_cache: bool = False
     work_only: bool = False
     ranks: int = 1  # of a job that torchrun started
+    no_data: bool = False  # fake or meta tensors, which are never timed
 
     def __str__(self) -> str:
         parts = [self.device]
         parts += [plural(self.threads, "thread")] if self.threads else []
         parts += [f"{self.ranks} ranks"] if self.ranks > 1 else []
         parts += ["cold cache"] if self.cold_cache else []
-        parts += ["work only"] if self.work_only else []
+        parts += ["tensors without data"] if self.no_data else ["work only"] * self.work_only
         return ", ".join(parts)
 
 

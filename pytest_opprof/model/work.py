@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +14,10 @@ TABLES = ("ops", "kernels", "collectives", "regions", "functions", "lines", "com
 BUSIEST_FUNCTIONS = 20  # listed for their calls, and as many for their time
 _PROFILING_US = 20  # ample for what the profiler adds to a call, with its inner operators
 _MOST_IN_OPERATORS = 0.9  # of a step, since Python needs some time to call them
+
+
+MemoryKind = Literal["parameters", "gradients", "optimizer_state", "activations", "other"]
+MEMORY_KINDS: tuple[MemoryKind, ...] = get_args(MemoryKind)
 
 
 class Count(NamedTuple):
@@ -109,6 +113,9 @@ class Work(Struct, omit_defaults=True):
     unseen: str = ""  # who else worked during the steps, uncounted, such as "other processes"
     unawaited: bool = False  # other threads went on working after a step had ended
     may_be_truncated: bool = False  # the trace file that it was read from
+    bytes_by_kind: dict[MemoryKind, int] = {}  # they add up to total_bytes
+    memory_curve: list[int] = []  # from the step's start to its end, in percent of total_bytes
+    checkpoints: list[str] = []  # who calls torch's activation checkpointing, with the line
     holders: list[str] = []  # what keeps retained memory alive, such as "Metric.preds"
     profiled_us: float = 0.0  # a step under the profiler, which the rows' times are parts of
     traced_us: float = 0.0  # the same under cProfile, for the functions

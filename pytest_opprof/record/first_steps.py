@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 
 from torch.profiler import record_function
 
@@ -14,19 +14,21 @@ from pytest_opprof.record.devices import find_device
 from pytest_opprof.record.plan import Plan
 from pytest_opprof.record.recording import Recording
 from pytest_opprof.record.stepper import Stepper, Steps
-from pytest_opprof.record.torch_private.dispatch import OperatorWatch, is_in_backward
+from pytest_opprof.record.torch_private.dispatch import is_in_backward
 from pytest_opprof.record.torch_private.dynamo import (
     CompileClock,
     FrameWatch,
     abandoned_frames,
     compiler_in_use,
-    eager_for_now,
     keep_records,
 )
+from pytest_opprof.record.torch_private.fake import is_fake_mode_on
 from pytest_opprof.record.torch_private.host_profile import HostProfile
 from pytest_opprof.record.torch_private.inductor import ready_inductor
 from pytest_opprof.record.torch_private.profiler import ProfilerGuard
 from pytest_opprof.record.torch_private.results import is_costly_to_keep
+from pytest_opprof.record.torch_private.storages import StorageWatch
+from pytest_opprof.record.total_memory import WatchedStepper
 from pytest_opprof.traces import labels
 
 __tracebackhide__ = True
@@ -39,8 +41,8 @@ _MAY_BE_LARGE_US = 25_000  # a quicker step cannot call enough operators to matt
 
 class FirstSteps:
     def __init__(self, plan: Plan, recording: Recording, guard: ProfilerGuard) -> None:
-        #: How many the second step called, if the first was slow enough to ask.
-        self.operators = 0
+        #: Has followed the second step, if the first gave a reason.
+        self.watch: StorageWatch | None = None
         self.compile_clock = CompileClock()
         self._plan = plan
         self._recording = recording
@@ -96,23 +98,22 @@ class FirstSteps:
 
     def _later_call(self, stepper: Stepper, *, compiled: bool) -> Steps[None]:
         slow = (self._recording.first_call.time_us or 0) > _MAY_BE_LARGE_US
-        counter = _Counter()
-        stepper.prepare()
-        with ExitStack() as stack:
-            # Run eagerly, code that was compiled beforehand may not fit a device.
-            may_not_fit = compiler_in_use() and find_device(self._plan.device).type != "cpu"
-            if slow and self._plan.may_watch_operators and not (compiled or may_not_fit):
-                stack.enter_context(eager_for_now())
-                stack.enter_context(counter)
-            yield from stepper.run()
-        self.operators = counter.operators
+        # Run eagerly, code that was compiled beforehand may not fit a device.
+        may_not_fit = compiler_in_use() and find_device(self._plan.device).type != "cpu"
+        may_be_large = slow and self._plan.may_watch_operators and not (compiled or may_not_fit)
+        if may_be_large or is_fake_mode_on():
+            yield from self.watch_a_step(stepper)
+        else:
+            yield from stepper.step()
 
-
-class _Counter(OperatorWatch):
-    operators = 0
-
-    def before_operator(self, *_: object) -> None:
-        self.operators += 1
+    def watch_a_step(self, stepper: Stepper) -> Steps[None]:
+        """Shows how large it is, and whether its tensors hold data."""
+        watch = self.watch = StorageWatch()
+        try:
+            yield from WatchedStepper(stepper, watch).step()
+        finally:
+            if not watch.saw_no_data:
+                watch.forget_all()
 
 
 def _has_cpu_alarm() -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple, Protocol
 
@@ -22,15 +23,20 @@ from pytest_opprof.record.profiling import Profiles, fit_to_size
 from pytest_opprof.record.ranks import Ranks
 from pytest_opprof.record.recording import Recording
 from pytest_opprof.record.schedule import emit_ranges
-from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 from pytest_opprof.record.threads import OtherThreads
 from pytest_opprof.record.timed_passes import ClockWatch, TimedPasses
 from pytest_opprof.record.torch_private import recompiles
 from pytest_opprof.record.torch_private.host_profile import prime_profiler
 from pytest_opprof.record.torch_private.profiler import ProfilerGuard
+from pytest_opprof.record.torch_private.storages import StorageWatch
+from pytest_opprof.record.total_memory import WatchedStepper, read_memory
 from pytest_opprof.record.tracers import find_tracer
 
 __tracebackhide__ = True
+
+
+FEWEST_TIMED = 10  # steps, which no optional pass may take from timing under max_steps
 
 
 class Host(Protocol):
@@ -118,7 +124,7 @@ def take_first_steps(bench: Bench) -> Steps[None]:
     with bench.threads.noting_new_ones():
         yield from bench.first_steps.run(bench.steppers, bench.fewest_steps)
     yield from bench.ranks.agree()  # so that all ranks count the same steps
-    if plan.device is None:  # the first step may have been the first to use it
+    if not _go_without_data(bench) and plan.device is None:  # a step may be the first to use it
         bench.use(find_device(None))
     bench.recording.device_bytes = bench.device.allocated_bytes()
     _fit_to_size(bench)
@@ -126,10 +132,23 @@ def take_first_steps(bench: Bench) -> Steps[None]:
         yield from emit_ranges(bench.plan, bench.stepper, bench.device, guard)
 
 
+def _go_without_data(bench: Bench) -> bool:
+    """If the watched step had none. Such a step takes no real time, and does the same each time."""
+    if not ((watch := bench.first_steps.watch) and watch.saw_no_data):
+        return False
+    bench.recording.no_data = watch.marks = True
+    bench.use(Device())
+    bench.profiles.storages = watch
+    bench.passes = frozenset({Pass.COUNTS}) | (bench.passes & {Pass.LINES})
+    plan = replace(bench.plan, device="cpu", needs_counts=True, cold_cache=False)
+    bench.plan = replace(plan, warmup=0, active=1) if plan.schedule == Plan().schedule else plan
+    return True
+
+
 def _fit_to_size(bench: Bench) -> None:
-    first_call = bench.recording.first_call.trace
+    first_call, watch = bench.recording.first_call.trace, bench.first_steps.watch
     try:
-        bench.plan, notes = fit_to_size(bench.plan, bench.first_steps.operators, first_call)
+        bench.plan, notes = fit_to_size(bench.plan, watch.operators if watch else 0, first_call)
     except TooLargeToProfile as error:
         if not bench.is_timed or bench.device.has_kernels or bench.ranks.several:
             raise
@@ -153,8 +172,20 @@ def _run_schedule(bench: Bench) -> Steps[None]:
 
 
 def _count(bench: Bench) -> Steps[None]:
-    yield from _run_schedule(bench)
-    recording = bench.recording
+    recording, first_steps = bench.recording, bench.first_steps
+    if not recording.no_data:
+        yield from _run_schedule(bench)
+        trace = recording.scheduled.cycles[-1]
+        unwatched = first_steps.watch is None and not recording.has_kernels
+        may_watch = bench.plan.may_watch_operators or not trace.allocations
+        if trace.may_lack_data and unwatched and may_watch and bench.stepper.left > 1:
+            yield from first_steps.watch_a_step(bench.stepper)
+            _go_without_data(bench)
+    if watch := bench.profiles.storages:
+        since = len(watch.changes)
+        yield from _run_schedule(bench)
+        recording.memory = read_memory(watch, None, since)
+        watch.forget_all()
     if not recording.compiled.at_steps and recompiles.ran_eagerly_past_limit(
         recording.scheduled.cycles[-1]
     ):
@@ -192,6 +223,29 @@ def _watch_later_steps(bench: Bench) -> Steps[None]:
         yield from look_further(later, timed=bench.is_timed, in_job=bench.ranks.several)
         bench.note_recompiles()
         bench.collect_garbage()
+
+
+def _find_total_memory(bench: Bench) -> Steps[None]:
+    """Before timing, whose length varies, since a cache may grow with every step."""
+    recording, watch = bench.recording, StorageWatch()
+    # Where steps differ, one alone may not use the optimizer's state.
+    steps = recording.later.watched_steps if recording.later.trace else 1
+    # Run eagerly, compiled code may not fit a device.
+    may_not_fit = recording.has_kernels and recompiles.ran_compiled(recording.scheduled.cycles[-1])
+    has_room = bench.stepper.left >= steps + (FEWEST_TIMED if bench.is_timed else 0)
+    if may_not_fit or not (bench.plan.explain and recording.scheduled.has_memory and has_room):
+        return
+    try:
+        with manual_gc():
+            for _ in range(steps):
+                yield from WatchedStepper(bench.stepper, watch).step()
+            recording.memory = read_memory(watch, bench.device.type)
+    except (OutOfSteps, Unmeasurable):
+        raise
+    except Exception as error:  # not all code bears a dispatch mode
+        recording.notes.append(explain.describe_error("counts total memory", error))
+    finally:
+        watch.forget_all()
 
 
 def _time(bench: Bench) -> Steps[None]:
@@ -243,6 +297,7 @@ PASSES = {
     Pass.COUNTS: Procedure("profiling", _count),
     Pass.LEAKS: Procedure("looking for leaks", _check_for_leaks),
     Pass.LATER_STEPS: Procedure("watching later steps", _watch_later_steps),
+    Pass.TOTAL_MEMORY: Procedure("counting total memory", _find_total_memory),
     Pass.TIME: Procedure("timing", _time),
     Pass.LINES: Procedure("finding lines and modules", _find_lines, explain.fewest_steps),
 }

@@ -19,11 +19,12 @@ class Pass(StrEnum):
     COUNTS = "counts"  # on the profiler's schedule
     LEAKS = "leaks"  # LATER_STEPS includes it
     LATER_STEPS = "later steps"
+    TOTAL_MEMORY = "total memory"
     TIME = "time"
     LINES = "lines"
 
 
-ALL_WORK = frozenset({Pass.COUNTS, Pass.LATER_STEPS, Pass.LINES})
+ALL_WORK = frozenset({Pass.COUNTS, Pass.LATER_STEPS, Pass.TOTAL_MEMORY, Pass.LINES})
 SCHEDULED_WORK = frozenset({Pass.COUNTS, Pass.LEAKS})
 TIME = frozenset({Pass.TIME})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
 from pytest_opprof.record.devices.base import Device
@@ -16,7 +17,13 @@ from pytest_opprof.record.torch_private.c10d import (
     marking_collectives,
     process_group_backend,
 )
+from pytest_opprof.record.torch_private.checkpoints import (
+    discount_stopped_operators,
+    marking_early_stops,
+)
 from pytest_opprof.record.torch_private.profiler import ProfilerGuard
+from pytest_opprof.record.torch_private.storages import StorageWatch
+from pytest_opprof.record.total_memory import WatchedStepper
 from pytest_opprof.traces.events import Kind, Trace
 from pytest_opprof.traces.launches import count_lost_in_steps
 
@@ -73,6 +80,8 @@ class Profiles:
     ) -> None:
         self.device = device
         self.running: Profiler | None = None
+        #: Stands in for the allocator, where tensors hold no data.
+        self.storages: StorageWatch | None = None
         self._stepper = stepper
         self._guard = guard
         self._between_steps = between_steps
@@ -91,15 +100,19 @@ class Profiles:
                 self.device.flush_cache()
 
         self.running = self.last = Profiler(plan, self.device, self._guard, retries)
+        stepper = stepper or self._stepper
+        if self.storages:
+            stepper = WatchedStepper(stepper, self.storages)
         try:
-            with marking_collectives():
-                cycles = yield from self.last.run(
-                    stepper or self._stepper, self._between_steps, after_setup
-                )
+            with nullcontext() if self.storages else marking_collectives(), marking_early_stops():
+                cycles = yield from self.last.run(stepper, self._between_steps, after_setup)
         finally:
             self.running = None
         for trace in cycles:
+            if self.storages:
+                self.storages.read_marks(trace)
             free_sent_blocks(trace)
+            discount_stopped_operators(trace)
         return [self.label(trace) for trace in cycles]
 
     def retake_while_incomplete(self, plan: Plan, cycles: list[Trace]) -> Steps[list[Trace]]:

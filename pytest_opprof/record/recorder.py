@@ -9,16 +9,15 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 import torch
 
 from pytest_opprof.record.pacing import MIN_ROUNDS, Turns
-from pytest_opprof.record.passes import PASSES, Bench, Host, take_first_steps
+from pytest_opprof.record.passes import FEWEST_TIMED, PASSES, Bench, Host, take_first_steps
 from pytest_opprof.record.plan import DeviceAbsent, Pass, Plan, Unmeasurable
 from pytest_opprof.record.process_state import settle_allocator, torch_threads
 from pytest_opprof.record.ranks import ONE_PROCESS, Ranks
 from pytest_opprof.record.recording import Recording
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
+from pytest_opprof.record.torch_private.fake import explain_missing_data
 
 __tracebackhide__ = True
-
-_FEWEST_TIMED_BEFORE_EXPLAINING = 10
 
 
 def empty_recording(unmeasured_reason: str | None = None) -> Recording:
@@ -65,6 +64,7 @@ class Recorder:
                     yield from stepper.once()
         except Exception as error:
             recording.unmeasured_reason = f"a step raised {type(error).__name__}"
+            explain_missing_data(error)
             raise
         finally:
             recording.steps = bench.stepper.done
@@ -104,7 +104,7 @@ class Recorder:
             return
         needs = (PASSES[name].spare_steps for name in self._bench.passes)
         wanted = sum(need(self.plan) for need in needs if need)
-        spare = steps - self.plan.scheduled_steps - _FEWEST_TIMED_BEFORE_EXPLAINING
+        spare = steps - self.plan.scheduled_steps - FEWEST_TIMED
         for stepper in self._bench.steppers:
             stepper.limit = steps - wanted if spare >= wanted else steps
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from pytest_opprof.model.timing import CompileTime, Timing
+from pytest_opprof.model.work import MemoryKind
 from pytest_opprof.traces.events import Trace
 from pytest_opprof.traces.sites import GraphLines, Marked, Place, PythonProfile, PythonTime
 
@@ -56,6 +57,16 @@ class Others:
 
 
 @dataclass
+class UsedMemory:
+    """The storages that watched steps used, old ones included."""
+
+    peak_bytes: int
+    end_bytes: int
+    by_kind: dict[MemoryKind, int]  # at that peak
+    curve: list[int]
+
+
+@dataclass
 class Timed:
     timing: Timing | None = None
     reference: Timing | None = None  # the other side of a speedup
@@ -82,6 +93,7 @@ class Recording:
     device: str = "cpu"
     device_model: str = ""
     has_kernels: bool = False
+    no_data: bool = False  # the step runs on fake or meta tensors
     lock_name: str = "cpu"
     device_bytes: int = 0  # that the test held on an accelerator between its steps
     threads: int = 1
@@ -93,5 +105,6 @@ class Recording:
     compiled: Compiled = field(default_factory=Compiled)
     later: Later = field(default_factory=Later)
     others: Others = field(default_factory=Others)
+    memory: UsedMemory | None = None
     timed: Timed = field(default_factory=Timed)
     explained: Explained = field(default_factory=Explained)

@@ -68,6 +68,7 @@ def _entry(result: Result) -> dict[str, Any]:
         "speedup_interval": result.speedup_interval,
         **{name: work.median(name) if work else None for name in COUNTS},
         **_compile_times(result),
+        "bytes_by_kind": (work.bytes_by_kind or None) if work else None,
         "flops_per_s": result.flops_per_s,
         "uncounted": work.uncounted if work else None,
         "culprits": [_culprit(culprit) for culprit in result.culprits],

@@ -31,11 +31,6 @@ def find_launch() -> Launch | None:
 
 
 def refuse_further_processes(config: pytest.Config, settings: Settings) -> None:
-    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        raise pytest.UsageError(
-            "RANK and WORLD_SIZE say that this is one of several ranks, which find each other by "
-            "MASTER_ADDR and MASTER_PORT. Set those too, or unset WORLD_SIZE to run alone"
-        )
     if settings.paired or (settings.restore_packages and config.option.opprof_restore_packages):
         raise pytest.UsageError(
             "under torchrun the old code cannot run in turns with the new, since that would take "
@@ -44,4 +39,9 @@ def refuse_further_processes(config: pytest.Config, settings: Settings) -> None:
     if getattr(config.option, "numprocesses", None) or getattr(config.option, "tx", None):
         raise pytest.UsageError(
             "under torchrun all ranks must run the same test at the same time; pass -n 0"
+        )
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise pytest.UsageError(
+            "RANK and WORLD_SIZE say that this is one of several ranks, which find each other by "
+            "MASTER_ADDR and MASTER_PORT. Set those too, or unset WORLD_SIZE to run alone"
         )

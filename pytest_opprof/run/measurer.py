@@ -55,6 +55,7 @@ class Measurer:
         limits_work = any(not budget.endswith("_us") for budget in options.budgets)
         try:
             yield from self._record(name, options, passes, steppers)
+            _refuse_time_without_data(self.measured[name], options)
         finally:
             if limits_work and items > profiled:
                 self.measured[name].notes.append(
@@ -76,6 +77,8 @@ class Measurer:
         """What the test may read, and why anything else is missing."""
         measured = self.measured[name]
         why = "--opprof-work-only skips timing" if self._work_only else "it was not recorded"
+        if measured.record.conditions.no_data:
+            why = "tensors without data are not timed"
         return measured.figures, measured.input_error or measured.unmeasured_reason or why
 
     def region(self, name: str) -> AbstractContextManager[object]:
@@ -139,6 +142,15 @@ class Measurer:
         except InvalidArgument as error:
             fail(f"{self._test}: {error}")
         return None if name is None else str.__str__(name)
+
+
+def _refuse_time_without_data(measured: Measured, options: Options) -> None:
+    of_time = [name for name in options.budgets if name.endswith("_us") or name == "at_least"]
+    if of_time and measured.record.conditions.no_data:
+        measured.input_error = (
+            f"{of_time[0]} limits a time, and a step on tensors without data is never timed. "
+            "Remove it, or limit the work with budget_flops or budget_total_bytes"
+        )
 
 
 def _rules(options: Options) -> Rules:

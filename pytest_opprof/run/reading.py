@@ -15,6 +15,7 @@ from pytest_opprof.count.counting import Counted, IncompleteProfile, count_work
 from pytest_opprof.count.flops import FormulaError
 from pytest_opprof.count.flops.tally import COMPILED_KERNELS, other_runtimes
 from pytest_opprof.count.imported import count_trace
+from pytest_opprof.count.memory import peak_above_end_bytes, split_by_kind
 from pytest_opprof.count.series import (
     add_later_steps,
     add_leak_check,
@@ -41,10 +42,13 @@ from pytest_opprof.traces.sites import PythonTime
 def from_recording(
     name: str | None, plan: Plan, recording: Recording, *, work_only: bool
 ) -> Measured:
+    work_only |= recording.no_data
     threads = plan.threads if work_only else recording.threads
     record = Record(
         name,
-        Conditions(recording.device, threads, plan.cold_cache, work_only),
+        Conditions(
+            recording.device, threads, plan.cold_cache, work_only, no_data=recording.no_data
+        ),
         describe_environment(recording.device_model, recording.torch_version),
         Work({}),
         [recording.timed.timing] if recording.timed.timing else [],
@@ -69,7 +73,7 @@ def from_recording(
             measured.unmeasured_reason = str(error)
         except FormulaError as error:
             measured.input_error = str(error)
-    if recording.scheduled.cycles:
+    if recording.scheduled.cycles and not recording.no_data:  # whose timeline would be Python's
         drop_sites(whole := join(recording.scheduled.cycles))
         measured.trace = pack_for_report(whole)
     if recording.timed.timing and not measured.unmeasured_reason:
@@ -93,6 +97,8 @@ def add_counts(measured: Measured, counted: Counted) -> None:
     measured.notes += counted.notes
     measured.figures |= {name: count.median for name, count in work.counts.items()}
     measured.figures |= {"ops": counted.op_calls, "uncounted": work.uncounted}
+    if work.bytes_by_kind:
+        measured.figures["bytes_by_kind"] = work.bytes_by_kind
 
 
 def add_times(measured: Measured) -> None:
@@ -122,6 +128,7 @@ def _count(measured: Measured, recording: Recording) -> None:
     if recording.later.trace:
         add_later_steps(work, recording.later.trace, recording.later.from_step, **seen)
     _add_threads_and_heap(work, recording, counted.notes)
+    _add_total_memory(counted, recording)
     work.steps, work.compiled_at = recording.steps, recording.compiled.at_steps
     work.precompiled, work.recompile_reasons = (
         recording.compiled.beforehand,
@@ -137,13 +144,31 @@ def _count(measured: Measured, recording: Recording) -> None:
     if not recording.scheduled.has_shapes:
         work.counts.pop("flops", None)
     # DTensor's first call runs each operator at full size too, on tensors that hold no data.
-    if recording.first_call.trace and not recording.scheduled.has_process_group:
+    runs_at_full_size = recording.scheduled.has_process_group or recording.no_data
+    if recording.first_call.trace and not runs_at_full_size:
         counted.notes += describe_cache(work, recording.first_call.trace)
     if recording.timed.timing:
         cycles = recording.timed.warm_cycles
         warm = count_work(cycles, has_kernels=True, has_memory=False) if cycles else counted
         recording.timed.timing.device_us = warm.device_us
+    if recording.no_data:
+        counted.work = work.without_times()
     add_counts(measured, counted)
+
+
+def _add_total_memory(counted: Counted, recording: Recording) -> None:
+    work, used = counted.work, recording.memory
+    if recording.explained.sites:
+        work.checkpoints = recording.explained.sites.checkpoints
+    if used is None or (peak := work.counts.get("peak_bytes")) is None:
+        return
+    total_bytes = used.peak_bytes
+    if not (recording.no_data or recording.later.trace):
+        # Only the allocator sees the memory that an operator uses inside.
+        total_bytes = used.end_bytes + peak_above_end_bytes(counted.steps[-1].allocations)
+    total_bytes = max(total_bytes, peak.high)
+    work.counts["total_bytes"] = Count(*[total_bytes] * 3)
+    work.bytes_by_kind, work.memory_curve = split_by_kind(total_bytes, used.by_kind), used.curve
 
 
 def _add_compiled(

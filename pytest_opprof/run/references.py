@@ -22,7 +22,7 @@ from pytest_opprof.record.devices import is_present
 from pytest_opprof.replicas.sides import Sides
 from pytest_opprof.run.baseline_server import Baselines
 from pytest_opprof.run.pending import PendingVerdict
-from pytest_opprof.run.replies import left_its_device
+from pytest_opprof.run.replies import describe_data_change, left_its_device
 
 
 def attach_baseline(
@@ -48,6 +48,11 @@ def attach_baseline(
         return
     if not settings.update and (device := _abandoned_device(pending, namesakes, matches)):
         evidence.has_other_baseline, evidence.missing = True, left_its_device(device)
+        return
+    other_kind = [old for old in namesakes if old.conditions.no_data != record.conditions.no_data]
+    if other_kind and not (matches or settings.update):
+        evidence.has_other_baseline = True
+        evidence.missing = f"{describe_data_change(record)}. If that is intended, {RECORD_AGAIN}"
         return
     dropped = [
         one for one in records if one.name not in names and one.conditions == record.conditions

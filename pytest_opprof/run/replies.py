@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from pytest_opprof.baselines.folder import RECORD_AGAIN
 from pytest_opprof.judge.evidence import Evidence, Failure, Sample
 from pytest_opprof.judge.work_gate import find_mismatch, hardware_could_explain
+from pytest_opprof.model.record import Record
 from pytest_opprof.model.timing import Pair
 from pytest_opprof.oldcode.checkout import SHARING_ADVICE, describe_miss
 from pytest_opprof.oldcode.native import HOW_TO_BUILD
@@ -74,6 +75,8 @@ def from_old_side(
         return Sample(failure=Failure("old side", reason))
     if pending.measured.fell_to_cpu and (device := measured.record.conditions.device) != "cpu":
         return Sample(failure=Failure("input", left_its_device(device), fails=True))
+    if measured.record.conditions.no_data != evidence.record.conditions.no_data:
+        return Sample(failure=Failure("old side", describe_data_change(evidence.record)))
     # Other packages may well make the same code do other work.
     is_first_count = pending.old_measured is None and not evidence.upgrades
     mismatch = _other_work(evidence, measured) if is_first_count else None
@@ -161,3 +164,9 @@ def left_its_device(device: str) -> str:
         f"the step used to run on {device}, which is here, and now runs on the CPU. If that is "
         'intended, say so with perf(device="cpu")'
     )
+
+
+def describe_data_change(record: Record) -> str:
+    if record.conditions.no_data:
+        return "the step used to run on real tensors, and now its tensors hold no data"
+    return "the step used to run on tensors without data, and now runs on real ones"

@@ -167,10 +167,9 @@ class Verdicts:
 
     def _machine(self, pending: PendingVerdict) -> str:
         """Each measurement's own, so that one on another device does not move the rest."""
-        settings, environment = self._settings, pending.measured.record.environment
-        return settings.machine or (
-            WORK_ONLY_FOLDER if settings.work_only else machine_key(environment)
-        )
+        record = pending.measured.record
+        own = WORK_ONLY_FOLDER if record.conditions.work_only else machine_key(record.environment)
+        return self._settings.machine or own
 
     def entry(self, item: pytest.Item, pending: PendingVerdict, decision: Decision) -> Entry:
         result = decision.result

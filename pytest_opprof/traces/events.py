@@ -91,6 +91,9 @@ class Trace(Struct):
     has_all_detail: bool = True  # no operator, Python call or memory event was left out
     damage: str = ""  # why its times may be too low, so that it cannot be compared
     may_be_truncated: bool = False
+    may_lack_data: bool = (
+        False  # of a live profile: it has meta tensors, or a subclass that may be fake
+    )
     steps_apart: bool = False  # the time between steps is the recorder's own
 
 

@@ -53,6 +53,7 @@ class Marked(NamedTuple):
 
     trace: Trace
     sites: list[Site]
+    checkpoints: list[str]  # the callers of activation checkpointing
 
 
 class PythonTime(NamedTuple):

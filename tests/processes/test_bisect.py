@@ -2,13 +2,13 @@
 
 import json
 import re
-import sys
 import tempfile
 
 import pytest
 
 from pytest_opprof.cli import main
 from pytest_opprof.history.bisect.answers import Answers
+from pytest_opprof.replicas.child import Child
 
 TEST = """
     import library
@@ -134,7 +134,7 @@ def test_a_failure_far_from_its_baseline_prints_the_command(repository):
 
 
 def test_bad_input_is_refused_before_any_run(repository, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "executable", "/must/not/run")
+    monkeypatch.setattr(Child, "start", lambda *_: pytest.fail("a process was started"))
 
     def refusal(*args):
         assert main(["bisect", *args]) == 2

@@ -44,7 +44,7 @@ MAY_IMPORT = {
     "commands": ANALYSIS
     | {"judge", "report", "headroom", "history", "oldcode", "doctor", "replicas"},
     "cli": {"commands"},
-    "__init__": {"fixture", "count"},
+    "__init__": {"fixture", "count", "record"},
 }
 
 
@@ -78,4 +78,4 @@ def test_no_two_files_have_one_name():
 
 
 def test_the_public_names():
-    assert pytest_opprof.__all__ == ["Measurement", "Opprof", "register_flops"]
+    assert pytest_opprof.__all__ == ["Measurement", "Opprof", "fake_tensors", "register_flops"]

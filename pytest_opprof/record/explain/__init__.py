@@ -27,6 +27,14 @@ def fewest_steps(plan: Plan) -> int:
     return 2 + bool(plan.lines) if plan.explain else 1
 
 
+def describe_error(purpose: str, error: Exception) -> str:
+    first_line = str(error).partition("\n")[0][:200]
+    return (
+        f"the extra step that {purpose} raised {type(error).__name__}: {first_line}. "
+        "perf(explain=False) leaves it out"
+    )
+
+
 def explain(
     plan: Plan, stepper: Stepper, recording: Recording, guard: ProfilerGuard, code: UserCode
 ) -> Steps[None]:
@@ -57,18 +65,17 @@ def _explain(
         steps = recording.later.watched_steps if recording.later.trace else 1
         steps = int(max(1, min(steps, stepper.left - fewest_steps(plan))))
         try:
-            recording.explained.sites = yield from find_sites(stepper, steps, guard, code)
+            recording.explained.sites = yield from find_sites(
+                stepper, steps, guard, code, no_data=recording.no_data
+            )
         except OutOfSteps:
             raise
         except Exception as error:  # not all code bears a dispatch mode; a plain step follows
-            first_line = str(error).partition("\n")[0][:200]
-            recording.notes.append(
-                f"the extra steps that find lines and modules raised {type(error).__name__}: "
-                f"{first_line}. perf(explain=False) leaves them out"
-            )
+            recording.notes.append(describe_error("finds lines and modules", error))
         recording.explained.graph_lines = read_provenance(recording.scheduled.cycles, code)
     if recording.timed.timing or find_tracer() is None:  # cProfile would push another profiler out
         quick = not recording.timed.timing or recording.timed.timing.wall_us[-1] < _SLOW_STEP_US
+        quick &= not recording.no_data
         steps = _PYTHON_STEPS if quick and stepper.left > _PYTHON_STEPS else 1
         recording.explained.python = yield from profile_functions(stepper, steps, code)
         recording.explained.files = recording.explained.python.files

@@ -16,7 +16,8 @@ from torch.profiler import record_function
 
 from pytest_opprof.record.explain.user_code import Owner, UserCode, function_name
 from pytest_opprof.record.stepper import Stepper, Steps
-from pytest_opprof.record.torch_private.dispatch import OperatorWatch, argument_names
+from pytest_opprof.record.torch_private.checkpoints import is_checkpoint
+from pytest_opprof.record.torch_private.dispatch import OperatorWatch, argument_names, leave_mark
 from pytest_opprof.record.torch_private.dynamo import eager_for_now, is_compile_wrapper
 from pytest_opprof.record.torch_private.host_profile import HostProfile
 from pytest_opprof.record.torch_private.profiler import ProfilerGuard, quiet_profiler_logs
@@ -74,22 +75,24 @@ _MODULE_METHODS = ("forward", "_call_impl")
 
 
 def find_sites(
-    stepper: Stepper, steps: int, guard: ProfilerGuard, code: UserCode
+    stepper: Stepper, steps: int, guard: ProfilerGuard, code: UserCode, *, no_data: bool
 ) -> Steps[Marked | None]:
     marker = _Marker(code)
+    marker.hides_inner = no_data
     with quiet_profiler_logs(), HostProfile(guard) as profile:
         for _ in range(steps):
             stepper.prepare()
             with record_function(labels.STEP), eager_for_now(), marker:
                 yield from stepper.run()
     trace = profile.read()
-    return Marked(trace, list(marker.sites)) if trace else None
+    return Marked(trace, list(marker.sites), sorted(marker.checkpoints)) if trace else None
 
 
 class _Marker(OperatorWatch):
     def __init__(self, code: UserCode) -> None:
         super().__init__()
         self.sites: dict[Site, int] = {}
+        self.checkpoints: set[str] = set()
         self._code = code
         self._calls: dict[tuple[CodeType, int], Call] = {}
         # By id. The module is held too, so that its id stays its own.
@@ -97,12 +100,16 @@ class _Marker(OperatorWatch):
 
     def before_operator(self, caller: FrameType | None, func: Any, args: Any, kwargs: Any) -> None:
         site = self._site(caller)._replace(arguments=describe_arguments(func, args, kwargs))
-        with record_function(f"{labels.SITE}{self.sites.setdefault(site, len(self.sites))}"):
-            pass
+        label = f"{labels.SITE}{self.sites.setdefault(site, len(self.sites))}"
+        if self.hides_inner:
+            leave_mark(label)
+        else:
+            with record_function(label):
+                pass
 
     def _site(self, frame: FrameType | None) -> Site:
         calls: list[tuple[Owner, Call]] = []  # innermost first
-        modules, compiled = [], False
+        modules, compiled, checkpointed = [], False, False
         while frame is not None:
             code = frame.f_code
             if (owner := self._code.owner(code.co_filename)) is Owner.HARNESS:
@@ -111,10 +118,14 @@ class _Marker(OperatorWatch):
                 if (call := self._calls.get((code, frame.f_lineno))) is None:
                     place = self._code.place(code.co_filename, frame.f_lineno)
                     call = self._calls[code, frame.f_lineno] = Call(function_name(code), *place)
+                if checkpointed:
+                    self.checkpoints.add(f"{call.function} at {call.source}")
+                    checkpointed = False
                 # A comprehension has a frame of its own only up to Python 3.11.
                 if not calls or calls[-1][1].function != call.function:
                     calls.append((owner, call))
             compiled = compiled or is_compile_wrapper(code)
+            checkpointed = checkpointed or is_checkpoint(code)
             if code.co_name in _MODULE_METHODS:
                 module = frame.f_locals.get("self")
                 modules += [module] if isinstance(module, torch.nn.Module) else []

@@ -13,9 +13,9 @@ Unlike a dispatch mode, that leaves torch.compile and every other operator alone
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -124,6 +124,31 @@ def _mark(kind: str, operator: Any, keys: Any, *args: Any) -> Any:
     has_threads = on_cpu and process_group_backend() != "fake"
     with record_function(sent_label(on_cpu)) if has_threads else nullcontext():
         return operator.redispatch(keys & _BACKENDS, *args)
+
+
+def mark_unsent(operator: Any, args: Sequence[Any], result: Any) -> None:
+    """For tensors without data, whose collectives end before they reach a kernel."""
+    namespace, _, name = operator.name().partition("::")
+    if namespace == "c10d":
+        kind = next((kind for kind, names in _OPERATORS.items() if name in names), None)
+        boxed = [arg for arg in args if isinstance(arg, torch.ScriptObject)]
+        group = dist.ProcessGroup.unbox(boxed[0]) if kind else None
+    elif namespace in ("_c10d_functional", "_dtensor"):
+        name = name.replace("shard_dim_alltoall", "all_to_all").removeprefix("i")
+        kind = next((kind for kind in _OPERATORS if name.startswith(kind)), None)
+        group = args[-1] if kind else None
+        if isinstance(group, str):
+            group = torch._C._distributed_c10d._resolve_process_group(cast(Any, group))
+    else:
+        return
+    if kind and group:
+        size_bytes = max(
+            sum(tensor.nbytes for tensor in _tensors(side)) for side in (*args, result)
+        )
+        with record_function(
+            CollectiveMark(kind, group.size(), size_bytes * (kind != "barrier")).label
+        ):
+            pass
 
 
 def _tensors(argument: object) -> Iterator[torch.Tensor]:

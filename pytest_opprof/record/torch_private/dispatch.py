@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -16,6 +16,8 @@ class OperatorWatch(TorchDispatchMode):
     """Calls `before_operator` ahead of every operator. Nothing may compile under it."""
 
     supports_higher_order_operators = True
+    #: Keeps what an operator calls out of the profile. Without data, that is all Python's doing.
+    hides_inner = False
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -25,13 +27,45 @@ class OperatorWatch(TorchDispatchMode):
         return False  # skipping would import the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "namespace", "") != "profiler":
-            # On a device, backward runs on a thread that has no Python caller.
-            self.before_operator(sys._getframe().f_back, func, args, kwargs or {})
-        return func(*args, **kwargs or {})
+        if is_bookkeeping(func):
+            return func(*args, **kwargs or {})
+        # On a device, backward runs on a thread that has no Python caller.
+        self.before_operator(sys._getframe().f_back, func, args, kwargs or {})
+        with unrecorded(self.hides_inner):
+            return func(*args, **kwargs or {})
 
     def before_operator(self, caller: FrameType | None, func: Any, args: Any, kwargs: Any) -> None:
         raise NotImplementedError
+
+
+def is_bookkeeping(operator: Any) -> bool:
+    """A range of the profiler's, or a fake tensor that is asked for its device."""
+    return getattr(operator, "namespace", "") in ("profiler", "prim")
+
+
+def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def leave_mark(label: str) -> None:
+    """An event in the running profile, which no dispatch mode sees."""
+    with torch._C._profiler._RecordFunctionFast(label):
+        pass
+
+
+@contextmanager
+def unrecorded(wanted: bool) -> Iterator[None]:
+    if wanted:
+        torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        if wanted:
+            torch._C._autograd._enable_record_function(True)
 
 
 def argument_names(operator: Any) -> list[str]:

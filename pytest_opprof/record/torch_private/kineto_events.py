@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,11 @@ _CUPTI_OVERHEADS = frozenset(
         *("Resource", "Runtime Triggered Module Loading", "Lazy Function Loading"),
         *("Command Buffer Full", "Activity Buffer Request", "UVM Activity Init"),
     }
+)
+
+
+_MOST_LOOKS = (
+    200  # a millisecond; a step that is still on real tensors by then is slow, and watched
 )
 
 
@@ -71,7 +77,23 @@ def read_profile(profile: Any) -> Trace:
         trace.events.append(event)
     if trace.allocations:
         _add_addresses(trace, profile.profiler.kineto_results.experimental_event_tree())
+    trace.may_lack_data = _may_lack_data(profile)
     return trace
+
+
+def _may_lack_data(profile: Any) -> bool:
+    """Whether one of the first operators took a tensor without data."""
+    pending = deque(profile.profiler.kineto_results.experimental_event_tree())
+    for _ in range(_MOST_LOOKS):
+        if not pending:
+            break
+        node = pending.popleft()
+        inputs = getattr(node.extra_fields, "inputs", None) or ()
+        on_meta = (str(getattr(argument, "device", "")) == "meta" for argument in inputs)
+        if node.name == "PythonSubclass" or any(on_meta):
+            return True
+        pending.extendleft(reversed(node.children))
+    return False
 
 
 def _add_addresses(trace: Trace, pending: list[Any]) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from pytest_opprof.record.torch_private.fake import holds_data
+
 _LARGE_BYTES = 64 << 20  # under a hundredth of any accelerator's memory
 
 
@@ -18,7 +20,7 @@ def is_costly_to_keep(result: Any) -> bool:
     replay overwrites any earlier result.
     """
     tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-    if not (on_device := [t for t in tensors if t.device.type not in ("cpu", "meta")]):
+    if not (on_device := [t for t in tensors if holds_data(t) and not t.is_cpu]):
         return False
     size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in on_device)
     has_graph = any(tensor.grad_fn is not None for tensor in on_device)

@@ -25,6 +25,7 @@ def test_format_1_opens_whole():
     for one in read:
         assert (one.pop("other_ranks"), one["conditions"].pop("ranks")) == ([], 1)
         assert (one.pop("code"), one.pop("sources")) == (None, {})
+        assert (one.pop("accepted_change"), one["conditions"].pop("no_data")) == (None, False)
     assert read == json.loads(FIRST)["measurements"]
 
 
