@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pytest_opprof.count.flops import register_flops
-    from pytest_opprof.fixture import Measurement, Opprof
+    from pytest_opprof.fixture import Opprof
+    from pytest_opprof.measurement import Measurement
     from pytest_opprof.record.torch_private.fake import fake_tensors
 
 __all__ = ["Measurement", "Opprof", "fake_tensors", "register_flops"]
 
 _HOMES = {
-    "Measurement": "fixture",
+    "Measurement": "measurement",
     "Opprof": "fixture",
     "fake_tensors": "record.torch_private.fake",
     "register_flops": "count.flops",

@@ -1,102 +1,39 @@
-"""The `opprof` fixture and the `Measurement` that it returns. A measurer takes the steps."""
+"""The `opprof` fixture. A measurer takes the steps."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
+import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, ParamSpec, TypeVar, overload
 
 import pytest
 
 from pytest_opprof.failing import fail
-from pytest_opprof.marker import Options, is_perf_test, is_positive, options_for, plain_number
-from pytest_opprof.model.metrics import COUNTS
+from pytest_opprof.marker import (
+    InvalidArgument,
+    Options,
+    check_region,
+    is_perf_test,
+    is_positive,
+    options_for,
+    plain_number,
+    sweep_points,
+)
+from pytest_opprof.measurement import Measurement
 from pytest_opprof.record.stepper import CallStepper, LoopStepper, Stepper, Steps
+from pytest_opprof.record.streams import StreamStepper
 from pytest_opprof.record.tracers import pausing_coverage
 
 if TYPE_CHECKING:
     from pytest_opprof.run.measurer import Measurer
 
 __tracebackhide__ = True
-
-
-class FigureUnavailable(pytest.skip.Exception):  # type: ignore[misc,name-defined]
-    """Skips the test that read a figure which this run does not have."""
-
-
-class Measurement:
-    """One measurement's figures, per step and from this process alone.
-
-    Reading a figure that was not measured skips the test. `result` can always be read.
-    """
-
-    def __init__(self, result: Any, figures: Mapping[str, Any], why_missing: str) -> None:
-        #: What the first call returned.
-        self.result = result
-        self._figures = figures
-        self._why_missing = why_missing
-
-    def __getattr__(self, name: str) -> int:
-        """A count from the reference's table, such as `flops` or `peak_bytes`."""
-        if name not in COUNTS:
-            raise AttributeError(f"a Measurement has no {name!r}")
-        return int(self._read(name))
-
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *COUNTS]
-
-    def _read(self, name: str) -> Any:
-        if name not in self._figures:
-            message = f"{name} was not measured: {self._why_missing}"
-            raise FigureUnavailable(message, _use_item_location=True)
-        return self._figures[name]
-
-    @property
-    def time_us(self) -> float:
-        """Median time: device busy time on an accelerator, otherwise wall time."""
-        return float(self._read("time_us"))
-
-    @property
-    def wall_us(self) -> float:
-        return float(self._read("wall_us"))
-
-    @property
-    def first_call_us(self) -> float:
-        """Wall time of the first step, with any compiling, importing and caching."""
-        return float(self._read("first_call_us"))
-
-    @property
-    def speedup(self) -> float:
-        """Of `opprof.speedup` only: the other function's wall time over this one's."""
-        return float(self._read("speedup"))
-
-    @property
-    def flops_per_s(self) -> float:
-        return self.flops / self.time_us * 1e6
-
-    @property
-    def compile_us(self) -> float:
-        """What torch.compile took in this process, with its caches as they were."""
-        return float(self._read("compile_us"))
-
-    @property
-    def bytes_by_kind(self) -> Mapping[str, int]:
-        """`total_bytes` as parameters, gradients, optimizer_state, activations and other."""
-        return dict(self._read("bytes_by_kind"))
-
-    @property
-    def ops(self) -> Mapping[str, float]:
-        """Calls of each operator, inner ones included."""
-        return dict(self._read("ops"))
-
-    @property
-    def uncounted(self) -> list[str]:
-        """Operators whose FLOPs are not in `flops`."""
-        return list(self._read("uncounted"))
 
 
 P = ParamSpec("P")
@@ -114,6 +51,8 @@ class Opprof:
         opted_out = item.get_closest_marker("perf") is not None and not is_perf_test(item)
         self._measurer = None if opted_out else measurer
         self._names: list[str | None] = []
+        self._valid_limits: list[tuple[object, object]] = []
+        self._sweeps: set[str | None] = set()
         self._inside = False
 
     @property
@@ -147,11 +86,19 @@ class Opprof:
         *,
         over: Callable[[], Any],
         at_least: float | None = None,
+        check: Callable[[Any, Any], object] | Literal["close"] | None = "close",
         name: str | None = None,
         setup: Callable[[], object] | None = None,
         **overrides: Any,
     ) -> Measurement:
-        """Measures `fn()` in turns with `over()`, which must take `at_least` times as long."""
+        """Measures `fn()` in turns with `over()`, which must take `at_least` times as long.
+
+        Their first results must be close. `check` may be a function of both instead, or None.
+        """
+        from pytest_opprof.record.agreement import ReferenceStepper
+
+        if check not in ("close", None):
+            self._require_callable(check, "check=")
         self._require_callable(fn, "speedup")
         self._require_callable(over, "over=")
         options = self._options(name, setup, overrides)
@@ -159,39 +106,87 @@ class Opprof:
             if not is_positive(at_least):
                 self._refuse(f"at_least must be a number above 0, such as 1.2, not {at_least!r}")
             options.budgets["at_least"] = plain_number(at_least)
-        return self._complete(name, options, CallStepper(fn, setup), CallStepper(over, setup))
+        faster = CallStepper(fn, setup)
+        if check is None:
+            return self._complete(name, options, faster, CallStepper(over, setup))
+        reference = ReferenceStepper(over, setup, faster, check if callable(check) else None)
+        measurement = self._complete(name, options, faster, reference)
+        if self._measurer and reference.notes:
+            self._measurer.add_note(name, reference.notes[0])
+        return measurement
 
-    @overload
-    def steps(
+    def stream(
         self,
-        items: None = None,
+        fn: Callable[[], Iterable[Any]],
         *,
         name: str | None = None,
         setup: Callable[[], object] | None = None,
+        items: int | None = None,
         **overrides: Any,
-    ) -> Iterator[int]: ...
+    ) -> Measurement:
+        """Each step consumes the iterator that `fn()` returns, up to `items`."""
+        self._require_callable(fn, "stream")
+        if items is not None and not (isinstance(items, numbers.Integral) and is_positive(items)):
+            self._refuse(f"a stream's items must be a whole number above 0, not {items!r}")
+        timer = self._measurer.running_timer if self._measurer else lambda: None
+        stepper = StreamStepper(fn, setup, items, timer)
+        return self._complete(name, self._options(name, setup, overrides), stepper)
 
-    @overload
-    def steps(
+    def sweep(
         self,
-        items: Iterable[T],
+        make_step: Callable[[Any], Callable[[], Any]],
         *,
+        over: Iterable[float],
+        growth_at_most: float | Mapping[str, float | None] | None = None,
         name: str | None = None,
         setup: Callable[[], object] | None = None,
         **overrides: Any,
-    ) -> Iterator[T]: ...
+    ) -> dict[float, Measurement]:
+        """Measures the step that `make_step(n)` returns for each n, and gates its growth with n."""
+        self._require_callable(make_step, "sweep")
+        try:
+            points = sweep_points(name, over, growth_at_most)
+        except InvalidArgument as error:
+            self._refuse(str(error))
+        if name in self._sweeps:
+            self._refuse("there is already such a sweep; give each its own name=")
+        self._sweeps.add(name)
+        measurements = {}
+        for point in points:
+            options = dataclasses.replace(self._options(point.name, setup, overrides), sweep=point)
+            if not callable(step := make_step(point.size)):
+                self._refuse(
+                    f"sweep's function must return the step, and not a {type(step).__name__}, as "
+                    "in `lambda n: functools.partial(model, torch.ones(n))`"
+                )
+            measurements[point.size] = self._complete(point.name, options, CallStepper(step, setup))
+            del step  # its inputs, before the next size's are made
+        return measurements
+
+    @overload
+    def steps(self, /, *, items: Iterable[T], **arguments: Any) -> Iterator[T]: ...
+    @overload
+    def steps(self, over: Iterable[T], /, **arguments: Any) -> Iterator[T]: ...
+    @overload
+    def steps(self, over: None = None, /, **arguments: Any) -> Iterator[int]: ...
 
     def steps(
         self,
-        items: Iterable[Any] | None = None,
+        over: Iterable[Any] | None = None,
+        /,
         *,
         name: str | None = None,
         setup: Callable[[], object] | None = None,
         **overrides: Any,
     ) -> Iterator[Any]:
-        """Makes the body of a `for` loop the step. Without `items`, counts from 0."""
+        """Makes the body of a `for` loop the step. With nothing to loop over, counts from 0.
+
+        `items` is either what to loop over, or the number of items that one step processes.
+        """
+        if over is None and not isinstance(overrides.get("items"), numbers.Number):
+            over = overrides.pop("items", None)
         options = self._options(name, setup, overrides)
-        stepper = LoopStepper(itertools.count() if items is None else items, setup)
+        stepper = LoopStepper(itertools.count() if over is None else over, setup)
         loop = pausing_coverage(self._run(name, options, stepper))
         if self._measurer is not None:
             self._measurer.close_later(loop)
@@ -224,9 +219,15 @@ class Opprof:
 
         return fake_tensors()
 
-    def region(self, name: str) -> AbstractContextManager[object]:
-        """Labels part of a step in the trace and the report."""
-        return self._measurer.region(str(name)) if self._measurer else nullcontext()
+    def region(
+        self, name: str, *, tolerance: float | None = None, budget_us: float | None = None
+    ) -> AbstractContextManager[object]:
+        """Labels and times part of a step. A tolerance or a budget gates that time."""
+        if tolerance is not None or budget_us is not None:
+            self._check_region(tolerance, budget_us)
+        if self._measurer is None:
+            return nullcontext()
+        return self._measurer.region(str(name), tolerance, budget_us)
 
     def paused(self) -> AbstractContextManager[object]:
         """Leaves part of a step out of both time and work."""
@@ -276,6 +277,14 @@ class Opprof:
         finally:
             self._inside = False
 
+    def _check_region(self, tolerance: object, budget_us: object) -> None:
+        if (tolerance, budget_us) not in self._valid_limits:  # once, since this runs within steps
+            try:
+                check_region(tolerance, budget_us)
+            except InvalidArgument as error:
+                self._refuse(str(error))
+            self._valid_limits.append((tolerance, budget_us))
+
     def _refuse_nesting(self) -> None:
         if self._inside:
             self._refuse(
@@ -289,5 +298,5 @@ class Opprof:
                 f"{taker} takes a function, not a {type(value).__name__}; pass it uncalled"
             )
 
-    def _refuse(self, message: str) -> None:
+    def _refuse(self, message: str) -> NoReturn:
         fail(f"{self._item.nodeid}: {message}")

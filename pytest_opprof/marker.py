@@ -16,7 +16,8 @@ from typing import Any, Literal
 import pytest
 
 from pytest_opprof.failing import fail
-from pytest_opprof.model.metrics import BUDGETS, COMPARED
+from pytest_opprof.model.metrics import BUDGETS, METRICS
+from pytest_opprof.model.sweeps import FEWEST_SIZES, SWEPT, SweepPoint
 from pytest_opprof.record.plan import Plan
 
 DEVICE_TYPES = ("cpu", "cuda", "xpu", "npu", "mps", "mtia", "hpu")
@@ -87,6 +88,7 @@ ARGUMENTS: dict[str, Argument] = {
         _is_tolerance,
         "accepted slowdown, as a fraction",
     ),
+    "items": Argument(None, "a number above 0", is_positive, optional=True),
     "wait": _whole(0, "idle steps in each profiler cycle"),
     "warmup": _whole(0, "warm-up steps in each profiler cycle"),
     "active": _whole(1, "recorded steps in each profiler cycle"),
@@ -143,7 +145,7 @@ def check_arguments(given: Mapping[str, Any]) -> None:
             raise InvalidArgument(f"{name} must be {argument.expected}, not {value!r}")
         if name == "tolerance" and isinstance(value, Mapping):
             for metric in value:
-                check_name(metric, COMPARED, "tolerance metric")
+                check_name(metric, METRICS, "tolerance metric")
         if name == "device" and value is not None:
             # Other names may belong to a third-party backend; a near miss is a typo.
             device_type = str(value).partition(":")[0]
@@ -163,6 +165,8 @@ class Options:
     tolerances: dict[str, float | None]
     runs: int | None
     enabled: bool
+    items: float | None = None  # that one step processes
+    sweep: SweepPoint | None = None
 
 
 def uses_fixture(item: pytest.Item) -> bool:
@@ -231,7 +235,35 @@ def _merge(layers: list[Mapping[str, Any]]) -> Options:
         tolerances={name: None if v is None else float(v) for name, v in tolerances.items()},
         runs=int(merged["runs"]) if "runs" in merged else None,
         enabled=merged.get("enabled", True),
+        items=merged.get("items") and plain_number(merged["items"]),
     )
+
+
+def check_region(tolerance: Any, budget_us: Any) -> None:
+    if not _is_fraction(tolerance):
+        raise InvalidArgument(f"a region's tolerance is a fraction such as 0.1, not {tolerance!r}")
+    check_arguments({"budget_us": budget_us})
+
+
+def sweep_points(name: str | None, sizes: Any, growth_at_most: Any) -> list[SweepPoint]:
+    """In the order of their sizes."""
+    given = list(sizes) if isinstance(sizes, Iterable) else [sizes]
+    if not all(map(is_positive, given)) or len(set(given)) < FEWEST_SIZES:
+        raise InvalidArgument(
+            f"over must hold {FEWEST_SIZES} or more different sizes above 0, as in "
+            f"over=[64, 128, 256, 512], not {given!r}"
+        )
+    if not _is_tolerance(growth_at_most):
+        raise InvalidArgument(
+            "growth_at_most must be an exponent, such as 1 for linear, or a dict of those by "
+            f"metric, not {growth_at_most!r}"
+        )
+    if not isinstance(growth_at_most, Mapping):
+        growth_at_most = dict.fromkeys(SWEPT, growth_at_most)
+    for metric in growth_at_most:
+        check_name(metric, SWEPT, "growth metric")
+    limits = {metric: float(most) for metric, most in growth_at_most.items() if most is not None}
+    return [SweepPoint(name, plain_number(size), limits) for size in sorted(set(given))]
 
 
 def plain_number(value: Any) -> float:

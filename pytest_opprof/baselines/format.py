@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 import msgspec
@@ -203,6 +203,7 @@ def _deciles(sample: Timing) -> Timing:
     """Rounds from the fastest to the slowest. One that falls between two is their weighted mean."""
     if sample.means_us:
         sample = replace(sample, means_us=[round(median(sample.means_us), 3)])
+    sample = replace(sample, parts_us={m: _deciles_of(us) for m, us in sample.parts_us.items()})
     if len(sample.wall_us) <= _STORED_ROUNDS:
         return sample
     times_us = steps_us(sample, "wall_us")
@@ -223,3 +224,10 @@ def _deciles(sample: Timing) -> Timing:
         delay_us=pick(sample.delay_us),
         probes_us={name: pick(column) for name, column in sample.probes_us.items()},
     )
+
+
+def _deciles_of(times_us: list[float]) -> list[float]:
+    if len(times_us) <= _STORED_ROUNDS:
+        return times_us
+    deciles = min(times_us), *quantiles(times_us, n=10, method="inclusive"), max(times_us)
+    return [float(f"{time_us:.5g}") for time_us in deciles]

@@ -16,7 +16,7 @@ from pytest_opprof.count.operators import tabulate
 from pytest_opprof.count.rows import per_step
 from pytest_opprof.count.steps import Step, nest, split_steps, sync_finder
 from pytest_opprof.lanes.swimlanes import is_communication
-from pytest_opprof.model.work import Count, Work
+from pytest_opprof.model.work import Count, Row, Work
 from pytest_opprof.traces import labels
 from pytest_opprof.traces.events import Kind, Trace
 from pytest_opprof.traces.intervals import length_ns, union
@@ -36,6 +36,7 @@ class Counted(Struct):
     op_calls: dict[str, float]  # per step, inner operators included
     notes: list[str]
     series: dict[str, list[int]]  # each step's counts
+    regions: list[Row] = []  # a row for each step that has the region
 
 
 def count_work(cycles: Sequence[Trace], *, has_kernels: bool, has_memory: bool) -> Counted:
@@ -117,6 +118,7 @@ def count_steps(by_cycle: list[list[Step]], *, has_kernels: bool, has_memory: bo
         {name: count / len(steps) for name, count in calls.items()},
         notes,
         series,
+        [row for table in tables for row in table.regions],
     )
 
 

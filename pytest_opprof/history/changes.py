@@ -158,7 +158,7 @@ def _compare_rank(key: _Key, old: Record, new: Record) -> Change:
         kind = "faster"
 
     metric = grown[0].metric if grown else None
-    lines = [*(one.reason for one in grown[:1]), *describe_work(old.work, new.work, but=metric)]
+    lines = [*(one.reason for one in grown[:1]), *describe_work(old.work, new.work, but=[metric])]
     if was_us and now_us:
         time = f"time {format_us(was_us)} -> {format_us(now_us)} ({format_change(change)})"
         lines.insert(0 if kind in ("slower", "faster") else len(lines), time)

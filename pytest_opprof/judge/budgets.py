@@ -10,8 +10,9 @@ from pytest_opprof.judge.compile_rule import BUDGET
 from pytest_opprof.judge.estimators import Noise, Score, mean_of, ratio_score, time_score
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.paired_rule import PAIR_NOISE
+from pytest_opprof.judge.parts import having
 from pytest_opprof.judge.rule import classify, paying_for_looks
-from pytest_opprof.model.metrics import BUDGETS, METRICS
+from pytest_opprof.model.metrics import BUDGETS, METRICS, is_part
 from pytest_opprof.model.timing import Timing, is_uneven, median_us
 from pytest_opprof.model.units import format_metric, format_us
 from pytest_opprof.model.work import Work
@@ -63,12 +64,17 @@ def _check(
     metric = BUDGETS[name].name
     if metric == "first_call_us":
         return _check_first_call(evidence.record.samples[0].first_call_us, limit)
-    is_wall_time = metric == "wall_us" or not shown[0].device_us
-    if is_wall_time and is_uneven(shown):  # the median would leave the slow steps out
+    samples, is_wall_time = evidence.samples, metric == "wall_us" or not shown[0].device_us
+    if is_part(metric):
+        shown, samples = having(shown, metric), having(samples, metric)
+        if not shown:
+            reason = f"{METRICS[metric].words} has a budget, and this step gave no such time"
+            return Check("not_compared", metric, reason, of_budget=True)
+    elif is_wall_time and is_uneven(shown):  # the median would leave the slow steps out
         metric = "mean_us"
     if (time_us := median_us(shown, metric)) <= limit:
         return None
-    scores = [time_score(sample, metric) for sample in evidence.samples]
+    scores = [time_score(sample, metric) for sample in samples]
     excess = [Score(score.value - math.log(limit), score.error) for score in scores]
     which = "" if metric == "time_us" else f"{METRICS[metric].words} "
     figures = f"{which}{format_us(time_us)}, budget {format_us(limit)}"

@@ -13,6 +13,7 @@ from pytest_opprof.judge.compile_rule import check_compile_time, measures_cold
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.limits import FEWEST_TO_CONFIRM
 from pytest_opprof.judge.paired_rule import compare_pairs
+from pytest_opprof.judge.parts import check_untimed_parts, comparable_parts, compare_first_calls
 from pytest_opprof.judge.policy import TIME_NOT_WANTED
 from pytest_opprof.judge.recounts import weigh_recounts
 from pytest_opprof.judge.result import WORST_FIRST, Verdict
@@ -24,7 +25,8 @@ from pytest_opprof.judge.work_gate import (
     has_shrunk,
     same_work,
 )
-from pytest_opprof.model.metrics import METRICS
+from pytest_opprof.model.metrics import METRICS, STEP_TIMES, STREAM_TIMES
+from pytest_opprof.model.record import Record
 from pytest_opprof.model.timing import UNEVEN, Timing, is_uneven, looks_uneven, median_us, steps_us
 from pytest_opprof.model.units import format_us
 from pytest_opprof.model.work import Work
@@ -87,7 +89,11 @@ def has_confirmed_gain(evidence: Evidence, times: list[Comparison]) -> bool:
     # A fixed trace file has no second process, but a device's times are steady.
     steady = evidence.same_file and bool(evidence.record.samples[0].device_us)
     confirmed = steady or len(evidence.pairs or evidence.record.samples) > FEWEST_TO_CONFIRM
-    return confirmed and any(one.verdict == "improved" for one in times)
+    return confirmed and any(time.verdict == "improved" for time in _of_whole_steps(times))
+
+
+def _of_whole_steps(times: list[Comparison]) -> list[Comparison]:
+    return [time for time in times if time.metric in STEP_TIMES]
 
 
 _REF_TOLERANCE = 0.05  # of a paired run, as the reference promises
@@ -108,7 +114,11 @@ class Assessment:
 def assess(evidence: Evidence, rules: Rules) -> Assessment:
     times = without_false_gains(evidence, _compare_times(evidence, rules))
     shown = times[0].new if times else evidence.samples
-    checks = [*check_budgets(evidence, rules, shown), *(one.check for one in times)]
+    times += compare_first_calls(evidence, rules) if times else []
+    # A part that has improved leaves the step as it was.
+    judged = (t for t in times if t.metric in STEP_TIMES or t.verdict != "improved" or t.open)
+    checks = [*check_budgets(evidence, rules, shown), *(time.check for time in judged)]
+    checks += check_untimed_parts(evidence, rules)
     checks += _check_work(evidence, rules, times)
     if not times:
         checks.append(_without_comparing_time(evidence, rules))
@@ -128,7 +138,7 @@ def _check_work(evidence: Evidence, rules: Rules, times: list[Comparison]) -> li
         return improved and METRICS[name].traded_for_time and name not in rules.tolerances
 
     grown = [one for one in compare_work(old, new, rules) if not is_a_fair_price(one.metric or "")]
-    time_compared = any(one.tolerance is not None for one in times)
+    time_compared = any(time.tolerance is not None for time in _of_whole_steps(times))
     lost = [] if evidence.excused else find_uncompared(old, new, rules, time_compared=time_compared)
     return [
         *check_moved_work(evidence, time_compared=time_compared),
@@ -148,10 +158,17 @@ def is_outdated(evidence: Evidence, rules: Rules) -> bool:
         or bool(compare_work(baseline.work, record.work, rules))
         or baseline.environment.packages != record.environment.packages
         or bool(evidence.software_changes or (record.samples and not baseline.samples))
+        or _has_other_parts(baseline, record)
         or (measures_cold(evidence, rules) and not baseline.work.cold_compiles)
         # Only a new baseline can stand for code that cannot be had.
         or evidence.no_source is not None
         or evidence.commit_was_edited
+    )
+
+
+def _has_other_parts(old: Record, new: Record) -> bool:
+    return bool(old.samples and new.samples) and not (
+        new.samples[0].parts_us.keys() <= {m for sample in old.samples for m in sample.parts_us}
     )
 
 
@@ -160,6 +177,8 @@ def must_store(evidence: Evidence, rules: Rules, times: list[Comparison]) -> boo
 
     def holds(one: Comparison) -> bool:
         if one.tolerance is None:
+            if one.metric not in STEP_TIMES:
+                return True
             return abs(one.change) <= (METRICS[one.metric].tolerance or 0)
         # With the same code, noise alone is no reason for a new file.
         undecided = one.verdict in ("inconclusive", "not_compared")
@@ -172,12 +191,14 @@ def must_store(evidence: Evidence, rules: Rules, times: list[Comparison]) -> boo
 
 
 def time_tolerance(evidence: Evidence, rules: Rules, metric: str) -> float | None:
-    default = _REF_TOLERANCE if evidence.old_side == "ref" else METRICS[metric].tolerance
-    if metric == "mean_us":
+    default = METRICS[metric].tolerance
+    if default is not None and evidence.old_side == "ref":
+        default = _REF_TOLERANCE
+    if metric == "mean_us" or metric in STREAM_TIMES:
         on_device = evidence.record.samples[0].device_us
         default = time_tolerance(evidence, rules, "wall_us" if on_device else "time_us")
-        if default is not None and not evidence.pairs:  # a stored median may stand for the mean
-            default = max(default, UNEVEN - 1)
+    if metric == "mean_us" and default is not None and not evidence.pairs:
+        default = max(default, UNEVEN - 1)  # a stored median may stand for the mean
     return rules.tolerances.get(metric, default)
 
 
@@ -205,9 +226,8 @@ def _by(
 ) -> list[Comparison]:
     metrics = ["time_us", *["wall_us"] * bool(evidence.record.samples[0].device_us)]
     metrics += ["mean_us"] * _has_means(evidence)
-    return [
-        compare(evidence, rules, name, time_tolerance(evidence, rules, name)) for name in metrics
-    ]
+    own = [*((name, evidence) for name in metrics), *comparable_parts(evidence)]
+    return [compare(its, rules, name, time_tolerance(its, rules, name)) for name, its in own]
 
 
 def _has_means(evidence: Evidence) -> bool:

@@ -42,7 +42,7 @@ class Comparison:
 
     @property
     def is_suspect(self) -> bool:
-        return abs(self.log_ratio) > math.log1p(self.tolerance or 0)
+        return self.tolerance is not None and abs(self.log_ratio) > math.log1p(self.tolerance)
 
     @property
     def check(self) -> Check:

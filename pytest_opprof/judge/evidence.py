@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from pytest_opprof.causes.places import Edit
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.model.record import Record
+from pytest_opprof.model.sweeps import SweepPoint
 from pytest_opprof.model.timing import CompileTime, Pair, Timing
 from pytest_opprof.model.work import Work
 
@@ -23,6 +24,8 @@ class Rules(Struct, kw_only=True):
     runs: int | None = None  # the user's limit on processes, or on pairs of them
     tests: int = 1  # how many share the run's error rate
     compile_time: bool = False  # cold compilation is measured, and gated
+    items: float | None = None  # that one step processes
+    sweep: SweepPoint | None = None
     update: bool = False
     strict: bool = False
 
@@ -48,6 +51,9 @@ class Sample(Struct):
     failure: Failure | None = None
     cold_compiles: list[CompileTime] = []  # this side's, and then any old side's
     compile_failure: str | None = None
+    cold_start: Pair | None = None  # each side's first call in a fresh process, as its one step
+    cold_start_failure: str | None = None
+    new_imports: list[str] = []  # in this side's first call, and not in the old side's
     explained: Work | None = None  # the same work, with the lines inside its fused kernels
     note: str | None = None
     old_work_differs: bool = False  # from the baseline's, which is other hardware's
@@ -87,6 +93,10 @@ class Evidence(Struct, kw_only=True):
     failures: list[Failure] = []
     compile_pairs: list[tuple[CompileTime, CompileTime]] = []  # new and old, with empty caches
     compile_failure: str | None = None  # why no more of those can be had
+    cold_starts: list[Pair] = []
+    cold_start_failure: str | None = None
+    new_imports: list[str] = []
+    wanted_samples: int = 0  # taken alone, for a rule that spans several measurements
     notes: list[str] = []
 
     def add(self, sample: Sample) -> Evidence:
@@ -101,6 +111,9 @@ class Evidence(Struct, kw_only=True):
             missing=sample.missing or self.missing,
             same_file=sample.same_file or self.same_file,
             compile_failure=sample.compile_failure or self.compile_failure,
+            cold_starts=[*self.cold_starts, *_some(sample.cold_start)],
+            cold_start_failure=sample.cold_start_failure or self.cold_start_failure,
+            new_imports=sample.new_imports or self.new_imports,
             notes=[*self.notes, *_some(sample.note)],
             old_work_differs=sample.old_work_differs or self.old_work_differs,
             recounts=[*self.recounts, *_some(sample.recount)],

@@ -21,7 +21,7 @@ from pytest_opprof.judge.estimators import (
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.judge.rule import Interval, classify, paying_for_looks
-from pytest_opprof.model.timing import Pair, median_us, steps_us
+from pytest_opprof.model.timing import Pair, is_busy_time, median_us, steps_us
 from pytest_opprof.model.units import format_us, plural
 
 # Where the estimate of the noise between pairs starts: memory layout makes them differ by 2% to 3%
@@ -42,7 +42,7 @@ _TURNS_LIMIT_S = 0.2  # of steps, on the slower side
 def estimate_pairs(pairs: Sequence[Pair], metric: str, limit: float) -> Estimate:
     """error² = (between pairs² + 1.57 * between turns² / turns) / pairs"""
     scores = [ratio_score(pair, metric) for pair in pairs]
-    noise = _DEVICE_NOISE if metric == "time_us" and pairs[0].new.device_us else PAIR_NOISE
+    noise = _DEVICE_NOISE if is_busy_time(pairs[0].new, metric) else PAIR_NOISE
     if abs(fmean(score.value for score in scores)) <= limit:
         noise = replace(noise, prior=min(noise.prior, _ASSUMED_SHARE * limit))
     return mean_of(scores, noise)

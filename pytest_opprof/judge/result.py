@@ -9,6 +9,7 @@ from msgspec import Struct
 from pytest_opprof.causes.culprits import Culprit
 from pytest_opprof.causes.places import Edit
 from pytest_opprof.model.headroom import Headroom
+from pytest_opprof.model.sweeps import Growth
 from pytest_opprof.model.work import Work
 
 Verdict = Literal[
@@ -25,6 +26,18 @@ ComparedWith = Literal["source", "samples", "work", "ref"]
 WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 
 
+class Part(Struct):
+    """The time of a region, of a stream's items, or of first calls in fresh processes."""
+
+    metric: str
+    time_us: float
+    budget_us: float | None = None
+    baseline_us: float | None = None
+    change: float | None = None
+    change_interval: tuple[float, float] | None = None
+    tolerance: float | None = None
+
+
 class Result(Struct, kw_only=True):
     test: str  # pytest's node id
     name: str | None = None  # of the measurement, where a test has several
@@ -35,6 +48,7 @@ class Result(Struct, kw_only=True):
     fails: bool = False
     metric: str | None = None  # what decided: "time_us", "wall_us", "speedup" or a count's name
     reason: str = ""  # one sentence with the figures, without the verdict's word
+    further_reasons: list[str] = []  # the same for whatever else has regressed
     causes: list[str] = []  # what kind of change it is, a sentence each
     notes: list[str] = []  # further sentences: changed counts, caveats, what to try
     compared_with: ComparedWith | None = None
@@ -56,6 +70,10 @@ class Result(Struct, kw_only=True):
     change_interval: tuple[float, float] | None = None
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
+    items: float | None = None  # that one step processes
+    parts: list[Part] = []
+    growth: list[Growth] = []  # of a sweep, whose largest size stands for it
+    folded: bool = False  # a smaller size, which adds nothing to the largest's verdict
     samples_us: list[list[float]] = []  # step times, one list per process
     baseline_samples_us: list[list[float]] = []
     work: Work | None = None
@@ -70,6 +88,19 @@ class Result(Struct, kw_only=True):
     @property
     def label(self) -> str:
         return self.test if self.name is None else f"{self.test} ({self.name})"
+
+    @property
+    def all_notes(self) -> list[str]:
+        return [*self.further_reasons, *self.notes]
+
+    def part(self, metric: str | None) -> Part | None:
+        return next((part for part in self.parts if part.metric == metric), None)
+
+    @property
+    def items_per_s(self) -> float | None:
+        """By wall time, which is what users of the step wait for."""
+        step_us = self.mean_us or self.wall_us
+        return self.items / step_us * 1e6 if self.items and step_us else None
 
     @property
     def compared_us(self) -> tuple[float | None, float | None]:

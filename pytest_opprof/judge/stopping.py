@@ -16,6 +16,7 @@ from pytest_opprof.judge.compile_rule import can_pair_compiles, wants_cold_compi
 from pytest_opprof.judge.estimators import ratio_score
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.paired_rule import has_enough_turns
+from pytest_opprof.judge.parts import FIRST_CALL, gates_first_call
 from pytest_opprof.judge.recounts import FEWEST_RECOUNTS
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.judge.work_gate import same_work
@@ -31,6 +32,7 @@ class Take(Enum):
     ALONE = auto()  # this side's time, in a further process
     RECOUNT = auto()
     OLD_COUNT = auto()
+    COLD_START = auto()  # a pair of fresh processes, for the first call
     COLD_COMPILE = auto()
     COLD_COMPILE_PAIR = auto()
 
@@ -63,7 +65,7 @@ def next_sample(evidence: Evidence, rules: Rules) -> Need | None:
         timed = evidence.record.samples and not evidence.pairs
         return Need(Take.PAIR, lines=True) if timed else Need(Take.OLD_COUNT)
     found = assess(evidence, rules)
-    needs = (_next_timing, _next_count, _next_compile)
+    needs = (_next_timing, _next_count, _next_cold_start, _next_compile)
     return next(filter(None, (need(evidence, rules, found) for need in needs)), None)
 
 
@@ -95,7 +97,7 @@ def _next_timing(evidence: Evidence, rules: Rules, found: Assessment) -> Need | 
     unsettled = any(
         check.open and (check.suspect or not failed)
         for check in found.checks
-        if check.metric not in COUNTS
+        if check.metric not in (*COUNTS, FIRST_CALL)
     )
     if found.times and not found.times[0].paired:
         evidence = replace(evidence, pairs=[])
@@ -105,6 +107,8 @@ def _next_timing(evidence: Evidence, rules: Rules, found: Assessment) -> Need | 
         if evidence.can_pair:
             return _further_pair(evidence, found)
     wanted = rules.runs or limits.BASELINE_PROCESSES
+    if len(alone) < evidence.wanted_samples:
+        return Need(Take.ALONE, len(alone), root=len(alone) % 2)
     if not failed and len(alone) < wanted and must_store(evidence, rules, found.times):
         return Need(Take.ALONE, len(alone))
     return None
@@ -136,6 +140,16 @@ def _next_count(evidence: Evidence, rules: Rules, found: Assessment) -> Need | N
         return None
     root = len(evidence.recounts) % FEWEST_RECOUNTS
     return Need(Take.RECOUNT, root=root)
+
+
+def _next_cold_start(evidence: Evidence, rules: Rules, found: Assessment) -> Need | None:
+    if not (gates_first_call(evidence, rules) and evidence.pairs and evidence.can_pair):
+        return None
+    taken = len(evidence.cold_starts)
+    is_open = any(time.open for time in found.times if time.metric == FIRST_CALL)
+    if evidence.cold_start_failure or (taken and not is_open):
+        return None
+    return Need(Take.COLD_START, taken + 1, root=taken % 2)
 
 
 def _next_compile(evidence: Evidence, rules: Rules, found: Assessment) -> Need | None:

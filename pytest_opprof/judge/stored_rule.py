@@ -14,7 +14,8 @@ from pytest_opprof.judge.estimators import Estimate, Noise, difference, time_sco
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.judge.rule import Interval, classify
-from pytest_opprof.model.timing import PROBE, Timing, median_us, steps_us
+from pytest_opprof.model.metrics import is_part
+from pytest_opprof.model.timing import PROBE, Timing, is_busy_time, median_us, steps_us
 from pytest_opprof.model.units import format_change
 
 BUSY_MACHINE = (
@@ -89,7 +90,7 @@ def compare_samples(
     # A process that raises the suspicion cannot also be the proof.
     if taken > 1 and not rules.update and abs(_log_ratio(new[:1], old, metric)) > limit:
         new = new[1:]
-    on_device = metric == "time_us" and bool(new[0].device_us)
+    on_device = is_busy_time(new[0], metric)
     in_one_job = evidence.record.conditions.ranks > 1  # its repeats agree however it is disturbed
     independent = not (evidence.from_files or in_one_job)
     steady = (on_device and not in_one_job) or (independent and _agree_closely(new, old, metric))
@@ -172,7 +173,8 @@ def _fastest_ratio(sample: Timing, old: Sequence[Timing], metric: str) -> float:
     def fastest_us(one: Timing) -> float:
         if metric == "mean_us" and one.means_us:
             return min(one.means_us)
-        return _deciles(one.device_us if metric == "time_us" and one.device_us else one.wall_us)[0]
+        is_corrected = not (is_part(metric) or is_busy_time(one, metric))
+        return _deciles(one.wall_us if is_corrected else steps_us(one, metric))[0]
 
     return math.log(fastest_us(sample) / median(map(fastest_us, old)))
 

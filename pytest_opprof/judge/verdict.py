@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean, median
 
 from msgspec.structs import replace
 
+from pytest_opprof.causes.child_processes import describe_children
 from pytest_opprof.causes.diagnosis import (
     COLLECTIVE_COUNTS,
     NOT_FOUND,
@@ -20,17 +22,18 @@ from pytest_opprof.causes.memory_use import (
     describe_kinds,
     describe_lost_checkpoints,
 )
-from pytest_opprof.causes.places import Edit
+from pytest_opprof.causes.places import Edit, name_frame
 from pytest_opprof.judge import policy
 from pytest_opprof.judge.budgets import describe_speedup, estimate_speedup
 from pytest_opprof.judge.checks import Assessment, assess, must_store
 from pytest_opprof.judge.compile_rule import notes_on_compile_time
 from pytest_opprof.judge.estimators import ASSUMED_SPREAD, FEWEST_STEPS
 from pytest_opprof.judge.evidence import Evidence, Rules
+from pytest_opprof.judge.parts import FIRST_CALL, describe_parts
 from pytest_opprof.judge.result import Result
 from pytest_opprof.judge.stored_rule import BUSY_MACHINE, may_read_too_low
 from pytest_opprof.judge.work_gate import describe_work, same_work, show_count
-from pytest_opprof.model.metrics import COUNTS, METRICS
+from pytest_opprof.model.metrics import COUNTS, METRICS, STEP_TIMES, limits_time
 from pytest_opprof.model.record import Record
 from pytest_opprof.model.timing import is_uneven, median_us, steps_us
 from pytest_opprof.model.units import format_us, plural
@@ -54,7 +57,7 @@ def find_caveats(evidence: Evidence, rules: Rules, *, mean_compared: bool) -> li
     if record.work.uncounted and "budget_flops" in rules.budgets:
         notes.append(f"FLOPs leave out {', '.join(record.work.uncounted)}")
     if not record.samples:
-        if skipped := [n for n in rules.budgets if n.endswith("_us") or n == "at_least"]:
+        if skipped := list(filter(limits_time, rules.budgets)):
             notes.append(f"not checked without timing: {', '.join(skipped)}")
         return notes
     sides = [record.samples, evidence.baseline.samples if evidence.baseline else []]
@@ -96,6 +99,7 @@ def _first_call(evidence: Evidence) -> list[str]:
     ]
 
 
+_MOST_EDITS, _MOST_IMPORTS = 3, 5
 _MOST_CULPRITS = 10  # as many as fit on the report's first screen
 #: Called only for a regression, since parsing both sides of a large library takes seconds.
 FindEdits = Callable[[], list[Edit]]
@@ -116,6 +120,7 @@ def decide(evidence: Evidence, rules: Rules, find_edits: FindEdits = list) -> De
         conditions=str(record.conditions),
         verdict="unmeasured",
         budgets=rules.budgets,
+        items=rules.items,
         notes=list(evidence.notes),
     )
     fatal = next((failure.reason for failure in evidence.failures if failure.fails), None)
@@ -140,6 +145,7 @@ def decide(evidence: Evidence, rules: Rules, find_edits: FindEdits = list) -> De
         processes = plural(len(record.samples), "process", "processes")
         result.notes.append(f"the stored time comes from only {processes}: {failure.reason}")
     _fill_figures(result, evidence, found)
+    result.parts = describe_parts(evidence, rules, found.times, found.shown)
     _explain(result, evidence, found, find_edits)
     by_mean = result.baseline_mean_us is not None or result.metric == "mean_us"
     if store and evidence.replaces_another_machines and evidence.baseline:
@@ -149,8 +155,22 @@ def decide(evidence: Evidence, rules: Rules, find_edits: FindEdits = list) -> De
         result.causes = [*describe_kinds(record.work), *result.causes]
         if "peak_bytes" not in result.regressed:
             result.causes += describe_holding_lines(record.work)
+    result.notes += _notes_on_times(result, rules)
     result.notes += find_caveats(evidence, rules, mean_compared=by_mean)
     return Decision(result, store)
+
+
+def _notes_on_times(result: Result, rules: Rules) -> list[str]:
+    if result.change is None:
+        return []
+    notes = [
+        f"{METRICS[part.metric].words} is new, so it was not compared; an update records its time"
+        for part in result.parts
+        if part.change is None and rules.tolerances.get(part.metric, METRICS[part.metric].tolerance)
+    ]
+    if result.tolerance is None:
+        notes.append("the step's time is only reported, since its tolerance is None")
+    return notes
 
 
 def _what_is_replaced(baseline: Record, result: Result) -> str:
@@ -171,7 +191,7 @@ def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None
         result.compared_with, result.baseline_commit = evidence.old_side, evidence.baseline_commit
     elif baseline:
         result.compared_with = "samples" if times else "work"
-    by_metric = {one.metric: one for one in times}
+    by_metric = {time.metric: time for time in times if time.metric in STEP_TIMES}
     wall = by_metric.get("wall_us")
     if mean := by_metric.get("mean_us"):
         result.mean_us, result.baseline_mean_us = mean.time_us, mean.baseline_us
@@ -198,20 +218,24 @@ def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None
 def _explain(result: Result, evidence: Evidence, found: Assessment, find_edits: FindEdits) -> None:
     checks = found.checks
     about_time = [one.check for one in found.times]
+    regressed = [check for check in checks if check.verdict == "regressed"]
+    result.further_reasons = [
+        f"also regressed: {c.reason}" for c in regressed if c is not checks[0]
+    ]
     notes = [
         f"{check.verdict}: {check.reason}"
         for check in checks[1:]
-        # Work that grew is described below, with the rest of the work.
-        if check.verdict
-        not in ("unchanged", "inconclusive" if check in about_time else "regressed")
+        if check.verdict not in ("unchanged", "regressed")
+        and not (
+            check.verdict == "inconclusive" and check in about_time and check.metric in STEP_TIMES
+        )
         and not (check.verdict == "inconclusive" and {check.metric, result.metric} <= {*COUNTS})
     ]
     if evidence.speedups and result.metric != "speedup":
         notes.append(describe_speedup(evidence))
     if (baseline := evidence.baseline) is not None:
         work = evidence.record.work
-        but = result.metric if result.verdict == "regressed" else None
-        notes += describe_work(baseline.work, work, but=but)
+        notes += describe_work(baseline.work, work, but={check.metric for check in regressed})
         if (
             evidence.only_hardware_differs
             and evidence.same_code
@@ -247,10 +271,24 @@ def _name_causes(
     regressed = [METRICS[one.metric or ""] for one in found.checks if one.verdict == "regressed"]
     result.regressed = [one.name for one in sorted(regressed, key=lambda one: one.rank)]
     telling = next(iter(result.regressed), None)
-    slower = (one.time_us - one.baseline_us for one in found.times if one.verdict == "regressed")
+    slower = (
+        one.time_us - one.baseline_us
+        for one in found.times
+        if one.verdict == "regressed" and one.metric != FIRST_CALL
+    )
     result.slower_by_us = max(slower, default=0.0)
+    if result.regressed == [FIRST_CALL]:  # the operators are those of later steps
+        result.slower_by_us, result.edits = 0.0, edits[:_MOST_EDITS]
+        if imports := evidence.new_imports:
+            result.causes = [f"the first call now imports {_some_of(imports)}"]
+        result.causes += [f"{name_frame(edit)} was edited" for edit in result.edits]
+        return
     diagnosis = diagnose(old, work, telling, result.slower_by_us, edits)
     result.causes, result.edits = diagnosis.causes, diagnosis.edits
+    if in_children := list(describe_children(old, work, result.slower_by_us)):
+        # The step's own functions have only waited for them.
+        result.causes = [*in_children, *(f"{name_frame(e)} was edited" for e in result.edits)]
+        diagnosis.culprits = [culprit for culprit in diagnosis.culprits if culprit.work_changed]
     if {"peak_bytes", "total_bytes"} & {*result.regressed}:
         _explain_memory(result, old, work)
     if telling in COLLECTIVE_COUNTS:  # their rows have no times that could account for it
@@ -268,3 +306,10 @@ def _explain_memory(result: Result, old: Work, new: Work) -> None:
     result.causes = [*lost, *causes[:at], *kinds, *causes[at:]]
     if "peak_bytes" in result.regressed:
         result.causes += describe_holding_lines(new)
+
+
+def _some_of(names: list[str]) -> str:
+    """The public ones first, since a package brings private helpers along."""
+    shown = sorted(names, key=lambda name: ("._" in f".{name}", name in sys.stdlib_module_names))
+    more = f" and {len(shown) - _MOST_IMPORTS} more" if shown[_MOST_IMPORTS:] else ""
+    return ", ".join(shown[:_MOST_IMPORTS]) + more

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -199,22 +200,19 @@ def _too_much(name: str, before: float, now: float, tolerance: float | None) -> 
     return tolerance is not None and now - before > max(tolerance * before, least)
 
 
-def describe_work(old: Work, new: Work, *, but: str | None) -> list[str]:
-    """Notes on every count that differs, other than the one that the verdict already gives."""
+def describe_work(old: Work, new: Work, *, but: Collection[str | None] = ()) -> list[str]:
+    """A note on each count that differs, other than those that the verdict already gives."""
     pairs = _comparable(*_counted_alike(old, new))
     changes = [
         _describe(name, before, now)
         for name, before, now in pairs
-        if (before.low, before.high) != (now.low, now.high) and name not in (but, "kernel_count")
+        if (before.low, before.high) != (now.low, now.high) and name not in (*but, "kernel_count")
         if name != "python_calls" or abs(now.median - before.median) > _FEW_CALLS * before.median
     ]
-    if (
-        changes
-        and but != "flops"
-        and any(name == "flops" and before == now for name, before, now in pairs)
-    ):
-        changes.append("FLOPs unchanged")
-    notes = ["; ".join(changes)] if changes else []
+    same_flops = any(name == "flops" and before == now for name, before, now in pairs)
+    notes = (
+        [*changes, "FLOPs unchanged"] if same_flops and (changes or {*but} & {*COUNTS}) else changes
+    )
     if gone := _lost_uncounted(old, new):
         notes.append(f"FLOPs may now include the work of the uncounted {gone}, which is gone")
     elif added := _lost_uncounted(new, old):

@@ -8,6 +8,11 @@ from dataclasses import dataclass
 _NOISE_BYTES = (64 << 10) - 1
 
 
+#: With a region's name after it, this names that region's time, its tolerance and its budget.
+REGION = "region:"
+STREAM_TIMES = ("first_item_us", "item_us")
+
+
 @dataclass(frozen=True)
 class Metric:
     name: str  # with its unit, which decides how a value is shown
@@ -21,7 +26,7 @@ class Metric:
 
     @property
     def is_time(self) -> bool:
-        return self.name.endswith("_us")
+        return self.name.endswith("_us") or self.name.startswith(REGION)
 
 
 _TABLE = (
@@ -29,6 +34,8 @@ _TABLE = (
     Metric("wall_us", "wall time", 10, "budget_wall_us", 0.10),
     Metric("mean_us", "mean time", 11, None, 0.10),
     Metric("first_call_us", "first call", 12, "budget_first_call_us"),
+    Metric("first_item_us", "first item", 9, "budget_first_item_us", 0.10),
+    Metric("item_us", "each further item", 9, "budget_item_us", 0.10),
     # Compilations cannot take turns as steps do, so each meets the machine in another state.
     Metric("compile_us", "compile time", 13, "budget_compile_us", 0.25),
     Metric("flops", "FLOPs", 3, "budget_flops", 0.02, 0, True, "flops"),
@@ -61,12 +68,29 @@ _TABLE = (
     Metric("guards", "guards", 8),
     Metric("compiled_kernels", "compiled kernels", 4, None, 0.0, 0, True),
 )
-METRICS = {metric.name: metric for metric in _TABLE}
+
+
+class _WithRegions(dict[str, Metric]):
+    def __missing__(self, name: str) -> Metric:
+        if not name.startswith(REGION):
+            raise KeyError(name)
+        return Metric(name, f"region {name.removeprefix(REGION)}", 9, name)
+
+
+METRICS = _WithRegions({metric.name: metric for metric in _TABLE})
 COUNTS = tuple(metric.name for metric in _TABLE if not metric.is_time)
-# One reading of a first call cannot be compared closely.
-COMPARED = tuple(name for name in METRICS if name != "first_call_us")
-BUDGETS = {metric.budget: metric for metric in _TABLE if metric.budget}
+BUDGETS = _WithRegions({metric.budget: metric for metric in _TABLE if metric.budget})
+STEP_TIMES = ("time_us", "wall_us", "mean_us")
+
+
+def is_part(metric: str) -> bool:
+    """Whether it is the time of a part of each step."""
+    return metric.startswith(REGION) or metric in STREAM_TIMES
+
+
+def limits_time(budget: str) -> bool:
+    return budget == "at_least" or BUDGETS[budget].is_time
 
 
 def row_field(metric: str | None) -> str | None:
-    return METRICS[metric].row_field if metric in METRICS else None
+    return METRICS[metric].row_field if metric and metric in METRICS else None

@@ -8,6 +8,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from pytest_opprof.model.metrics import REGION, is_part
+
 Positive = Annotated[float, Meta(gt=0)]
 #: The name of the fixed task that shows the core's speed. Format 1 also holds other probes.
 PROBE = "python"
@@ -30,6 +32,8 @@ class Timing(Struct, omit_defaults=True):
     device_us: list[Positive] = []  # device busy time of each profiled step
     means_us: list[Positive] = []  # of each whole block of steps, less any wait for a core
     first_call_us: Positive | None = None
+    # By metric, in each round that had it. On a device, a region's busy time in each profiled step.
+    parts_us: dict[str, list[Positive]] = {}
     # Only format 1 recorded these two. No rule reads them, and an update carries them along.
     memory_bytes_per_us: Positive | None = None
     disturbed: Timing | None = None
@@ -65,13 +69,20 @@ class Pair(Struct):
 
 
 def steps_us(sample: Timing, metric: str) -> list[float]:
-    """Real step times for "time_us", "wall_us" or "mean_us", less any wait for a core."""
+    """Real times of the steps or of a part of them, less any wait for a core."""
+    if is_part(metric):
+        return sample.parts_us[metric]
     if metric == "mean_us" and sample.means_us:
         return sample.means_us
     if metric == "time_us" and sample.device_us:
         return sample.device_us
     pairs = zip(sample.wall_us, sample.delay_us, strict=True)
     return [max(wall_us - delay_us, 1e-3) for wall_us, delay_us in pairs]
+
+
+def is_busy_time(sample: Timing, metric: str) -> bool:
+    """Whether it is read from a device's kernels, and not from the host's clock."""
+    return bool(sample.device_us) and (metric == "time_us" or metric.startswith(REGION))
 
 
 def median_us(samples: Sequence[Timing], metric: str) -> float:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import groupby
+
+from pytest_opprof.model.metrics import REGION
 
 
 def _scaled(value: float, units: tuple[str, ...]) -> str:
@@ -26,6 +29,16 @@ def format_flops(flops: float) -> str:
     return _scaled(flops, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
 
 
+def format_rate(per_s: float) -> str:
+    return _scaled(per_s, ("", "k", "M", "G")).strip()
+
+
+def natural_order(text: str) -> list[str | int]:
+    """A key that sorts n=64 before n=128."""
+    parts = re.split(r"([0-9]{1,30})", text)
+    return [int(part) if number % 2 else part for number, part in enumerate(parts)]
+
+
 def format_change(fraction: float) -> str:
     percent = fraction * 100
     text = f"{percent:+.1f}%" if abs(percent) < 9.95 else f"{percent:+.0f}%"
@@ -34,13 +47,13 @@ def format_change(fraction: float) -> str:
 
 def format_metric(metric: str, value: float) -> str:
     """A value of a metric or budget, whose name carries the unit."""
-    if metric.endswith("_us"):
+    if metric.endswith("_us") or metric.startswith(REGION):
         return format_us(value)
     if metric.endswith("_bytes"):
         return format_bytes(value)
     if metric.endswith("flops"):
         return format_flops(value)
-    return f"{value:g}"
+    return f"{value:.0f}" if abs(value) >= 1e5 else f"{value:g}"
 
 
 def plural(count: float, noun: str, nouns: str = "") -> str:

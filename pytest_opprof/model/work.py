@@ -10,7 +10,16 @@ from msgspec.structs import replace
 
 from pytest_opprof.model.timing import CompileTime, median_compile
 
-TABLES = ("ops", "kernels", "collectives", "regions", "functions", "lines", "compiled_lines")
+TABLES = (
+    "ops",
+    "kernels",
+    "collectives",
+    "regions",
+    "functions",
+    "lines",
+    "compiled_lines",
+    "children",
+)
 BUSIEST_FUNCTIONS = 20  # listed for their calls, and as many for their time
 _PROFILING_US = 20  # ample for what the profiler adds to a call, with its inner operators
 _MOST_IN_OPERATORS = 0.9  # of a step, since Python needs some time to call them
@@ -101,6 +110,7 @@ class Work(Struct, omit_defaults=True):
     regions: list[Row] = []
     functions: list[Row] = []  # Python functions, by their own time under cProfile
     lines: list[Row] = []  # of the functions that the test names
+    children: list[Row] = []  # the imports and functions of processes that a step starts
     uncounted: list[str] = []  # operators that may do arithmetic and have no FLOP formula
     break_reasons: list[str] = []
     recompile_reasons: list[str] = []
@@ -156,7 +166,7 @@ class Work(Struct, omit_defaults=True):
         untimed["functions"].sort(key=lambda row: (-row.python_calls, row.name))
         untimed["functions"] = [row for row in untimed["functions"] if row.python_calls]
         del untimed["functions"][BUSIEST_FUNCTIONS:]
-        work = replace(self, lines=[], profiled_us=0.0, traced_us=0.0, **untimed)
+        work = replace(self, lines=[], children=[], profiled_us=0.0, traced_us=0.0, **untimed)
         return replace(work, compile_time=None, cold_compiles=[])
 
     def scaled_to(self, step_us: float) -> Work:

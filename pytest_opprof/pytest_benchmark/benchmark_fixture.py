@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from pytest_opprof.failing import fail
-from pytest_opprof.fixture import Measurement, Opprof
+from pytest_opprof.fixture import Opprof
 from pytest_opprof.marker import options_for
+from pytest_opprof.measurement import Measurement
 from pytest_opprof.model.timing import steps_us
 from pytest_opprof.pytest_benchmark.flags import is_disabled, marker_arguments
 

@@ -22,6 +22,7 @@ class Clock:
         time.perf_counter_ns if sys.platform == "win32" else time.thread_time_ns
     )
     process_ns = staticmethod(time.process_time_ns)
+    date_s = staticmethod(time.time)  # as files have it
     real_s = staticmethod(time.monotonic)  # for housekeeping, which no figure depends on
 
     def __init__(self) -> None:

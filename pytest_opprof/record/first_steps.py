@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
@@ -86,6 +87,7 @@ class FirstSteps:
         profile = HostProfile(self._guard) if counts and not self._guard.running else None
         stepper.prepare()
         find_device(self._plan.device).synchronize()
+        modules = set(sys.modules)
         alarm = _cpu_alarm(profile.record_no_more) if profile else nullcontext()
         with closing(Clock()) as clock, profile or nullcontext(), alarm:
             began_ns = clock.wall_ns() - clock.delay_ns()
@@ -93,6 +95,10 @@ class FirstSteps:
             find_device(self._plan.device).synchronize()
             spent_ns = clock.wall_ns() - clock.delay_ns() - began_ns - self._paused_ns
         self._recording.first_call.time_us = max(round(spent_ns / 1000, 1), 0.1)
+        imported = (name for name in sys.modules.keys() - modules if name.isprintable())
+        self._recording.first_call.imports = sorted(
+            name for name in imported if "." not in name or name.rpartition(".")[0] in modules
+        )
         if profile and not compiler_in_use():
             self._recording.first_call.trace = profile.read()
 

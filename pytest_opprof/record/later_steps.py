@@ -11,10 +11,11 @@ from pytest_opprof.record.explain.user_code import UserCode
 from pytest_opprof.record.heap import HeapWatch, measure_leak
 from pytest_opprof.record.plan import Plan
 from pytest_opprof.record.profiling import Profiles
-from pytest_opprof.record.recording import OTHER_THREADS, Recording
+from pytest_opprof.record.recording import OTHER_PROCESSES, OTHER_THREADS, Recording
 from pytest_opprof.record.stepper import Stepper, Steps
 from pytest_opprof.record.threads import count_other_threads
 from pytest_opprof.record.torch_private.c10d import process_group_backend
+from pytest_opprof.traces import labels
 from pytest_opprof.traces.events import Kind, Trace
 
 __tracebackhide__ = True
@@ -138,7 +139,10 @@ def look_further(later: LaterSteps, *, timed: bool, in_job: bool) -> Steps[None]
     backend = process_group_backend()
     has_peers = backend not in (None, "fake")  # and threads of torch's that talk to them
     threaded = recording.threads > 1 or recording.has_kernels or has_peers
-    if backend == "fake" and timed:
+    sends = any(
+        event.name.startswith(labels.PREFIX) for event in recording.scheduled.cycles[-1].events
+    )
+    if backend == "fake" and timed and sends:
         recording.notes.append("the fake process group sends nothing, so the time leaves that out")
     if uncounted.threads_were_busy and not threaded:
         recording.others.unseen = OTHER_THREADS
@@ -148,5 +152,5 @@ def look_further(later: LaterSteps, *, timed: bool, in_job: bool) -> Steps[None]
         yield from later.watch()
     finally:
         for note in uncounted.notes_on_processes(other_ranks=has_peers and not in_job):
-            recording.others.unseen = "other processes"
+            recording.others.unseen = OTHER_PROCESSES
             recording.notes.append(note)

@@ -8,13 +8,15 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 
+from pytest_opprof.model.metrics import REGION
 from pytest_opprof.record.pacing import MIN_ROUNDS, Turns
 from pytest_opprof.record.passes import FEWEST_TIMED, PASSES, Bench, Host, take_first_steps
 from pytest_opprof.record.plan import DeviceAbsent, Pass, Plan, Unmeasurable
 from pytest_opprof.record.process_state import settle_allocator, torch_threads
 from pytest_opprof.record.ranks import ONE_PROCESS, Ranks
-from pytest_opprof.record.recording import Recording
+from pytest_opprof.record.recording import Recording, RegionLimits
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
+from pytest_opprof.record.timer import Timer
 from pytest_opprof.record.torch_private.fake import explain_missing_data
 
 __tracebackhide__ = True
@@ -77,9 +79,18 @@ class Recorder:
             yield from bench.stepper.step_for_result()
         yield from bench.ranks.finish()
 
-    def region(self, name: str) -> AbstractContextManager[object]:
-        profiler = self._bench.profiles.running
-        return profiler.region(name) if profiler else nullcontext()
+    @property
+    def running_timer(self) -> Timer | None:
+        return self._bench.timed.running
+
+    def region(self, name: str, limits: RegionLimits) -> AbstractContextManager[object]:
+        if any(limit is not None for limit in limits) or name not in self.recording.regions:
+            self.recording.regions[name] = limits
+        if profiler := self._bench.profiles.running:
+            return profiler.region(name)
+        # On a device its time comes from the profile, since the host does not wait for kernels.
+        timer = None if self.recording.has_kernels else self.running_timer
+        return timer.part(REGION + name) if timer else nullcontext()
 
     def unprofiled(self) -> AbstractContextManager[object]:
         profiler = self._bench.profiles.running

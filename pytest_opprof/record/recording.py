@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pytest_opprof.model.timing import CompileTime, Timing
 from pytest_opprof.model.work import MemoryKind
 from pytest_opprof.traces.events import Trace
 from pytest_opprof.traces.sites import GraphLines, Marked, Place, PythonProfile, PythonTime
 
-OTHER_THREADS = "other threads"
+OTHER_THREADS, OTHER_PROCESSES = "other threads", "other processes"
 
 
 @dataclass
 class FirstCall:
     trace: Trace | None = None  # of all of it, or of its beginning
     time_us: float | None = None
+    imports: list[str] = field(default_factory=list)  # the modules that it was the first to import
 
 
 @dataclass
@@ -66,6 +68,11 @@ class UsedMemory:
     curve: list[int]
 
 
+class RegionLimits(NamedTuple):
+    tolerance: float | None
+    budget_us: float | None
+
+
 @dataclass
 class Timed:
     timing: Timing | None = None
@@ -82,6 +89,7 @@ class Explained:
     files: set[str] = field(default_factory=set)  # whose code ran in a step
     holders: list[str] = field(default_factory=list)
     lines: list[PythonTime] = field(default_factory=list)
+    children: PythonProfile | None = None
 
 
 @dataclass
@@ -106,5 +114,6 @@ class Recording:
     later: Later = field(default_factory=Later)
     others: Others = field(default_factory=Others)
     memory: UsedMemory | None = None
+    regions: dict[str, RegionLimits] = field(default_factory=dict)  # of `opprof.region`
     timed: Timed = field(default_factory=Timed)
     explained: Explained = field(default_factory=Explained)

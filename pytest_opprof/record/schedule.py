@@ -132,8 +132,7 @@ class Profiler:
         return self._cycles
 
     def region(self, name: str) -> AbstractContextManager[object]:
-        # torch refuses lone surrogates and cuts a name at NUL.
-        return record_function(name.encode(errors="replace").decode().replace("\0", " "))
+        return record_function(name)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

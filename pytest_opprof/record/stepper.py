@@ -48,6 +48,11 @@ class Stepper:
     def left(self) -> float:
         return self.limit - self.done
 
+    @property
+    def innermost(self) -> Stepper:
+        """The one that runs the user's code, where this one only passes steps on."""
+        return self
+
     def prepare(self) -> None:
         """The unmeasured part, due before every `run`."""
         if self.left < 1:
@@ -86,7 +91,7 @@ class Stepper:
 class CallStepper(Stepper):
     def __init__(self, call: Callable[[], Any], setup: Callable[[], object] | None = None) -> None:
         super().__init__()
-        self._call = call
+        self.function = call
         self._setup = setup
         self._keeps_result = True
         self.back_to_back = setup is None
@@ -100,7 +105,7 @@ class CallStepper(Stepper):
             _refuse_lazy(self._setup())
 
     def run(self, count: int = 1) -> Steps[None]:
-        call = self._call
+        call = self.function
         repeats = count
         if self._keeps_result:
             self.result, self._keeps_result = _refuse_lazy_result(call()), False
@@ -178,4 +183,5 @@ def _lazy(kind: str, body: str) -> LazyResult:
     return LazyResult(
         f"the function returned {kind}, so its work would not be measured. "
         f"Write `for _ in opprof.steps(): {body}`"
+        + (", or time its items with `opprof.stream(step)`" if body.startswith("list") else "")
     )

@@ -5,7 +5,9 @@ from __future__ import annotations
 import gc
 import math
 import multiprocessing
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from pytest_opprof.model.timing import BLOCK_STEPS, PROBE, Timing
@@ -98,6 +100,7 @@ class Round(NamedTuple):
     steps_done: int  # by its end, of any kind
     collections: int = 0  # of garbage, in the whole round
     full_collections_us: float = 0.0
+    parts_us: Mapping[str, float] = {}
 
     @property
     def net_us(self) -> float:
@@ -138,6 +141,9 @@ class Timer:
         self._wall_ns = self._cpu_ns = self._delay_ns = 0
         self._started = (0, 0, 0)
         self._helpers_ns = 0
+        #: The round's time so far in each part of its steps, by metric.
+        self.parts_ns: Counter[str] = Counter()
+        self.open_parts: set[str] = set()
         self._has_processes = bool(multiprocessing.active_children())
         self._step_cost_us = 0.0
         self.running = False
@@ -193,6 +199,7 @@ class Timer:
             yield from stepper.step()
         batch = int(min(batch, max(stepper.left, 1)))
         self._wall_ns = self._cpu_ns = self._delay_ns = 0
+        self.parts_ns.clear()
         began_ns = self.clock.wall_ns()
         for count in [batch] if together else [1] * batch:
             stepper.prepare()
@@ -224,7 +231,25 @@ class Timer:
             extra_us = own_us / (1 - self.collector_share) - (wall_us - delay_us)
             wall_us, cpu_us = wall_us + extra_us, max(cpu_us + extra_us, 0)
         times_us = wall_us, cpu_us, delay_us, core_us
-        return Round(*times_us, batch, whole_us, stepper.done, int(started), full_us)
+        parts_us = {metric: max(ns / per_step, 1e-3) for metric, ns in self.parts_ns.items()}
+        return Round(*times_us, batch, whole_us, stepper.done, int(started), full_us, parts_us)
+
+    def elapsed_ns(self) -> int:
+        """A clock for parts of a step, which stands still in a pause and in a wait for a core."""
+        elapsed_ns = self._wall_ns - self._delay_ns
+        if not self.running:
+            return elapsed_ns
+        waited_ns = 0 if self._has_processes else self.clock.delay_ns() - self._started[0]
+        return elapsed_ns + self.clock.wall_ns() - self._started[2] - waited_ns
+
+    def wait_for_device_ns(self) -> int:
+        began_ns = self.clock.wall_ns()
+        self._device.synchronize()
+        return self.clock.wall_ns() - began_ns
+
+    def part(self, metric: str) -> AbstractContextManager[object]:
+        """Within itself, as in a recursion, a part counts once."""
+        return nullcontext() if metric in self.open_parts else _Part(self, metric)
 
     def paused(self) -> _Pause:
         return _Pause(self)
@@ -254,6 +279,21 @@ class Timer:
         self._delay_ns += max(0, min(delay_ns, wall_ns - cpu_ns))
 
 
+class _Part:
+    def __init__(self, timer: Timer, metric: str) -> None:
+        self._timer = timer
+        self._metric = metric
+        self._began_ns = 0
+
+    def __enter__(self) -> None:
+        self._timer.open_parts.add(self._metric)
+        self._began_ns = self._timer.elapsed_ns()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._timer.parts_ns[self._metric] += self._timer.elapsed_ns() - self._began_ns
+        self._timer.open_parts.discard(self._metric)
+
+
 class _Pause:
     def __init__(self, timer: Timer) -> None:
         self._timer = timer
@@ -269,7 +309,12 @@ def to_timing(rounds: Sequence[Round]) -> Timing:
     def digits(value: float) -> float:
         return float(f"{value:.5g}")
 
+    parts_us: dict[str, list[float]] = {}
+    for timed in rounds:
+        for metric, time_us in timed.parts_us.items():
+            parts_us.setdefault(metric, []).append(digits(time_us))
     return Timing(
+        parts_us=parts_us,
         wall_us=[digits(one.wall_us) for one in rounds],
         cpu_us=[digits(one.cpu_us) for one in rounds],
         delay_us=[digits(one.delay_us) for one in rounds],

@@ -16,11 +16,12 @@ from pytest_opprof.judge.compile_rule import describe_compile
 from pytest_opprof.judge.result import WORST_FIRST, Result
 from pytest_opprof.lanes.stragglers import Job
 from pytest_opprof.model import units
-from pytest_opprof.model.metrics import COUNTS, row_field
+from pytest_opprof.model.metrics import COUNTS, METRICS
+from pytest_opprof.model.work import MEMORY_KINDS
+from pytest_opprof.report import curves, plots, roofline
 from pytest_opprof.report import job_tables as job_tables
-from pytest_opprof.report import plots, roofline
 from pytest_opprof.report.files import write_whole
-from pytest_opprof.report.message import anchor, describe_place
+from pytest_opprof.report.message import anchor, describe_place, largest_in_budget
 from pytest_opprof.report.privacy import HomeHider
 from pytest_opprof.report.terminal import (
     describe_reference,
@@ -88,16 +89,7 @@ def _most_changed_first(pairs: list[Culprit]) -> list[Culprit]:
 
 
 def _largest_in_budget(result: Result) -> list[Culprit]:
-    """The rows that use most of a broken budget, where rows add up to its figure."""
-    work, metric = result.work, result.metric
-    if result.verdict != "over_budget" or not work:
-        return []
-    if metric in ("first_call_us", "compile_us", "graph_breaks"):
-        return []
-    field = row_field(metric) or "time_us"
-    table = work.collectives if metric == "collectives" else work.ops or work.kernels
-    rows = sorted(table, key=lambda row: -getattr(row, field))[:_MOST_BUDGET_ROWS]
-    return [Culprit(None, row) for row in rows if getattr(row, field)]
+    return [Culprit(None, row) for row in largest_in_budget(result)[:_MOST_BUDGET_ROWS]]
 
 
 @cache  # compiling the templates takes longer than writing a small report
@@ -125,6 +117,7 @@ def template_environment(hider: HomeHider) -> jinja2.Environment:
         flop_rate=_or_dash(lambda rate: f"{units.format_flops(rate)}/s"),
         metric=lambda value, name: _or_dash(lambda v: _format_figure(name, v))(value),
         plural=units.plural,
+        rate=units.format_rate,
     )
     environment.globals.update(
         roofline.TEMPLATE_FUNCTIONS,
@@ -137,6 +130,10 @@ def template_environment(hider: HomeHider) -> jinja2.Environment:
         largest_in_budget=_largest_in_budget,
         job_tables=job_tables,
         sample_plot=plots.sample_plot,
+        memory_plot=curves.memory_plot,
+        growth_plot=curves.growth_plot,
+        METRICS=METRICS,
+        MEMORY_KINDS=MEMORY_KINDS,
         inline=lambda name: Markup((folder / name).read_text(encoding="utf-8")),
         COUNTS=COUNTS,
         DASH=_DASH,

@@ -9,7 +9,8 @@ import msgspec
 
 from pytest_opprof.causes.culprits import Culprit
 from pytest_opprof.judge.result import Result
-from pytest_opprof.model.metrics import COUNTS
+from pytest_opprof.model.metrics import COUNTS, REGION, STREAM_TIMES
+from pytest_opprof.model.units import natural_order
 from pytest_opprof.report import headroom_text
 
 FORMAT = 1
@@ -18,7 +19,7 @@ FORMAT = 1
 def to_json(
     results: Sequence[Result], incomplete: str | None = None, origin: Mapping[str, str] = {}
 ) -> bytes:
-    ordered = sorted(results, key=lambda result: (result.test, result.name or ""))
+    ordered = sorted(results, key=lambda r: (natural_order(r.test), natural_order(r.name or "")))
     document = {
         "format": FORMAT,
         "complete": incomplete is None,
@@ -32,7 +33,16 @@ def to_json(
 def junit_properties(result: Result) -> list[tuple[str, object]]:
     prefix = "opprof" if result.name is None else f"opprof_{result.name}"
     entry = _entry(result)
-    keys = ("verdict", "time_us", "baseline_us", "change", "flops", "peak_bytes")
+    keys = (
+        "verdict",
+        "time_us",
+        "baseline_us",
+        "change",
+        "items_per_s",
+        "flops",
+        "peak_bytes",
+        "total_bytes",
+    )
     return [(f"{prefix}_{key}", entry[key]) for key in keys if entry[key] is not None]
 
 
@@ -47,7 +57,7 @@ def _entry(result: Result) -> dict[str, Any]:
         "metric": result.metric,
         "reason": result.reason,
         "causes": result.causes,
-        "notes": [*result.notes, *filter(None, [result.renamed])],
+        "notes": [*result.all_notes, *filter(None, [result.renamed])],
         "fails": result.fails,
         "stored": result.stored,
         "compared_with": result.compared_with,
@@ -63,7 +73,10 @@ def _entry(result: Result) -> dict[str, Any]:
         "baseline_wall_us": result.baseline_wall_us,
         "mean_us": result.mean_us,
         "baseline_mean_us": result.baseline_mean_us,
-        "first_call_us": result.first_call_us,
+        **_parts(result),
+        "items": result.items,
+        "items_per_s": result.items_per_s,
+        "growth": result.growth or None,
         "speedup": result.speedup,
         "speedup_interval": result.speedup_interval,
         **{name: work.median(name) if work else None for name in COUNTS},
@@ -77,6 +90,21 @@ def _entry(result: Result) -> dict[str, Any]:
         "holders": work.holders if work else None,
         "headroom": headroom_text.to_entry(result.headroom),
     }
+
+
+def _parts(result: Result) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for metric in ("first_call_us", *STREAM_TIMES):
+        part = result.part(metric)
+        keys |= {metric: part and part.time_us, f"baseline_{metric}": part and part.baseline_us}
+    keys["first_call_us"] = keys["first_call_us"] or result.first_call_us
+    keys["regions"] = [
+        {"name": part.metric.removeprefix(REGION)}
+        | {key: value for key, value in msgspec.structs.asdict(part).items() if key != "metric"}
+        for part in result.parts
+        if part.metric.startswith(REGION)
+    ]
+    return keys
 
 
 def _compile_times(result: Result) -> dict[str, Any]:

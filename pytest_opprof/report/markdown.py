@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from pytest_opprof.judge.result import Result
 from pytest_opprof.judge.work_gate import show_count
-from pytest_opprof.model.metrics import COUNTS, METRICS
-from pytest_opprof.model.units import format_change, format_us, printable
+from pytest_opprof.model.metrics import COUNTS, METRICS, is_part
+from pytest_opprof.model.units import format_change, format_rate, format_us, printable
 from pytest_opprof.report import terminal
 from pytest_opprof.report.message import explanation
 from pytest_opprof.report.privacy import HomeHider
+from pytest_opprof.report.wrapping import fit_to_width
 
 _MOST_CHARS = 60_000  # GitHub refuses a comment of more than 65,536
 _HEADER = "| Verdict | Test | Metric | Now | Baseline | Change |\n|---|---|---|--:|--:|--:|\n"
@@ -24,7 +25,7 @@ def to_markdown_file(
 
 
 def to_markdown(results: Sequence[Result], incomplete: str | None = None) -> str:
-    ordered = terminal.worst_first(results)
+    ordered = [result for result in terminal.worst_first(results) if not result.folded]
     title = terminal.counts(ordered) or "nothing was measured"
     text = f"### opprof: {'incomplete; ' * bool(incomplete)}{title}\n\n"
     if incomplete:
@@ -60,7 +61,7 @@ def to_markdown(results: Sequence[Result], incomplete: str | None = None) -> str
 
 def _remarks(result: Result) -> list[str]:
     says_more = result.verdict != "unchanged" and not result.stored
-    return [result.reason] * says_more + result.notes
+    return [result.reason] * says_more + result.all_notes
 
 
 def _table(results: Sequence[Result], room: int) -> str:
@@ -91,6 +92,12 @@ def _row(result: Result) -> str:
 def _deciding_figures(result: Result) -> list[str]:
     """The metric's name, its value, the baseline's, and the change."""
     name = result.metric or "time_us"
+    if part := result.part(name):
+        times = ("" if us is None else format_us(us) for us in (part.time_us, part.baseline_us))
+        change = "" if part.change is None else format_change(part.change)
+        return [code_span(METRICS[name].words).replace("|", "\\|"), *times, change]
+    if name == "growth" or is_part(name):
+        return ["growth" if name == "growth" else "time", "", "", ""]
     if name == "first_call_us":
         return [
             METRICS[name].words,
@@ -107,9 +114,11 @@ def _deciding_figures(result: Result) -> list[str]:
     if name == "speedup":
         return [name, f"{result.speedup:.2f}x", "", ""]
     if METRICS[name].is_time and result.time_us is not None:
-        times = ("" if us is None else format_us(us) for us in result.compared_us)
+        now_text, was_text = ("" if us is None else format_us(us) for us in result.compared_us)
+        if rate := result.items_per_s:
+            now_text += f", {format_rate(rate)} items/s"
         word = f"{result.compared_time} time".strip()
-        return [word, *times, terminal.describe_change(result) or ""]
+        return [word, now_text, was_text, terminal.describe_change(result) or ""]
     name = name if name in COUNTS else "flops"
     now, was = (
         work.counts.get(name) if work else None for work in (result.work, result.baseline_work)
@@ -124,7 +133,12 @@ def _deciding_figures(result: Result) -> list[str]:
 
 
 def _details(result: Result) -> str:
-    text = code_span(result.label) + code_block("text", "\n  ".join(explanation(result)))
+    first, *rest = explanation(result)
+    lines = [
+        *fit_to_width(first),
+        *(fitting for line in rest for fitting in fit_to_width(line, "  ")),
+    ]
+    text = code_span(result.label) + code_block("text", "\n".join(lines))
     for edit in result.edits[:1]:
         place = code_span(f"{edit.function} at {edit.source}")
         text += f"Edited: {place}{code_block('diff', edit.diff)}"

@@ -5,22 +5,25 @@ from __future__ import annotations
 import hashlib
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_opprof.causes.culprits import Culprit
 from pytest_opprof.judge.result import Result
-from pytest_opprof.model.metrics import row_field
+from pytest_opprof.model.metrics import METRICS, STEP_TIMES, row_field
 from pytest_opprof.model.units import (
     format_bytes,
+    format_change,
     format_flops,
     format_metric,
+    format_rate,
     format_us,
     plural,
     printable,
 )
-from pytest_opprof.model.work import FusedLine, Row, Work
+from pytest_opprof.model.work import FusedLine, Row
 from pytest_opprof.report.terminal import describe_reference
+from pytest_opprof.report.wrapping import fit_to_width
 
 _MAX_READABLE_CHARS = 48
 
@@ -40,32 +43,46 @@ def anchor(test: str, name: str | None) -> str:
 _SHOWN_CULPRITS = 3
 _MOST_NAME_CHARS = 100
 _MOST_FUSED = 4
+_MOST_PARTS = 8
 
 
 def headline(result: Result) -> str:
-    name = "" if result.name is None else f"{result.name}: "
-    conditions = f"; {result.conditions}" if result.work is not None else ""
-    return f"{result.verdict}: {name}{result.reason}{conditions}"
+    name = "" if result.name is None or result.metric == "growth" else f"{result.name}: "
+    return f"{result.verdict}: {name}{result.reason}"
 
 
 def explanation(result: Result) -> list[str]:
-    """The headline, then the cause from the general to the particular, then any notes."""
-    lines = [*result.causes, *map(describe_culprit, result.culprits[: shown_culprits(result)])]
-    if (
-        not lines
-        and result.verdict == "over_budget"
-        and result.work
-        and result.metric not in ("first_call_us", "compile_us")
-    ):
-        lines += _largest(result.work, result.metric)
-    notes = list(result.notes)
+    """One fact each: what decided, the cause from the general to the particular, and any notes."""
+    culprits = list(map(describe_culprit, result.culprits[: shown_culprits(result)]))
+    if not (culprits or result.causes):
+        culprits = _describe_largest(result)
     if share := result.share_explained:  # 0 means that the operators' own times were too noisy
         more = len(result.culprits) - shown_culprits(result)
         which = "this accounts" if len(result.culprits) == 1 else "these account"
         which = f"with {more} more in the report, these account" if more else which
-        accounted = f"{which} for {share:.0%} of the +{format_us(result.slower_by_us)}"
-        notes[:1] = ["; ".join([accounted, *notes[:1]])]
-    return [printable(line) for line in (headline(result), *lines, *notes)]
+        culprits.append(f"{which} for {share:.0%} of the +{format_us(result.slower_by_us)}")
+    lines = [headline(result), *result.causes, *culprits, *result.further_reasons]
+    return [printable(line) for line in (*lines, *_describe_times(result), *result.notes)]
+
+
+def _describe_times(result: Result) -> Iterator[str]:
+    """Those that no reason has given."""
+    said = {result.metric, *result.regressed}
+    if result.parts and result.time_us and said.isdisjoint(STEP_TIMES):
+        yield f"the whole step: {_against(result.time_us, result.baseline_us, result.change)}"
+    for part in result.parts[:_MOST_PARTS]:
+        if part.metric not in said:
+            figures = _against(part.time_us, part.baseline_us, part.change)
+            only_reported = ", only reported" if part.change and part.tolerance is None else ""
+            yield f"{METRICS[part.metric].words}: {figures}{only_reported}"
+    if rate := result.items_per_s:
+        yield f"{format_rate(rate)} items/s"
+
+
+def _against(time_us: float, baseline_us: float | None, change: float | None) -> str:
+    if baseline_us is None or change is None:
+        return format_us(time_us)
+    return f"{format_us(time_us)}, was {format_us(baseline_us)} ({format_change(change)})"
 
 
 def shown_culprits(result: Result) -> int:
@@ -78,30 +95,39 @@ def shown_culprits(result: Result) -> int:
 
 
 def failure_message(result: Result, report_path: str, update_command: str | None) -> str:
-    lines = explanation(result)
-    last = f"report: {report_path}#{anchor(result.test, result.name)}"
+    first, *lines = explanation(result)
+    if result.work is not None:
+        lines.append(f"measured on {result.conditions}")
     if reference := describe_reference(result):
-        last = f"time compared with {reference}    {last}"
+        lines.append(f"time compared with {reference}")
+    lines.append(f"report: {report_path}#{anchor(result.test, result.name)}")
     if result.verdict == "regressed" and update_command:
-        last += f"    if this is intended, accept: {update_command}"
-    return "\n  ".join([*lines, last])
+        lines.append(f"if this is intended, accept: {update_command}")
+    fitted = (fitting for line in lines for fitting in fit_to_width(line, "  "))
+    return "\n".join([*fit_to_width(first), *fitted])
 
 
-def _largest(work: Work, metric: str | None) -> list[str]:
-    """With no baseline to differ from, the operators that use most of the budget."""
-    if metric == "graph_breaks":
-        return [f"graph break: {reason}" for reason in work.break_reasons]
+def largest_in_budget(result: Result) -> list[Row]:
+    """The rows that use most of a broken budget, where rows add up to its figure."""
+    work, metric = result.work, result.metric
+    has_rows = row_field(metric) or metric in (*STEP_TIMES, "speedup")
+    if result.verdict != "over_budget" or not (work and has_rows):
+        return []
     field = row_field(metric) or "time_us"
     table = work.collectives if metric == "collectives" else work.ops or work.kernels
-    rows = sorted(table, key=lambda row: -getattr(row, field))
+    return sorted((row for row in table if getattr(row, field)), key=lambda r: -getattr(r, field))
+
+
+def _describe_largest(result: Result) -> list[str]:
+    if result.verdict == "over_budget" and result.metric == "graph_breaks" and result.work:
+        return [f"graph break: {reason}" for reason in result.work.break_reasons]
+    field = row_field(result.metric) or "time_us"
     unit = {"calls": " calls", "syncs": " syncs"}.get(field, "")
-    return [
-        "   ".join(
-            filter(None, (_title(row), format_metric(field, amount) + unit, describe_place(row)))
-        )
-        for row in rows[:_SHOWN_CULPRITS]
-        if (amount := getattr(row, field))
-    ]
+    amounts = (
+        (row, format_metric(field, getattr(row, field)) + unit)
+        for row in largest_in_budget(result)[:_SHOWN_CULPRITS]
+    )
+    return ["   ".join(filter(None, (_title(r), text, describe_place(r)))) for r, text in amounts]
 
 
 def _title(row: Row) -> str:
@@ -115,7 +141,8 @@ def describe_place(row: Row) -> str:
         return " from ".join([row.source, *own[:1]]) if row.module else row.source
     if row.fused:
         return _describe_fused(row.fused)
-    place = " in ".join(filter(None, (row.innermost.source, row.module)))
+    module = f"module {row.module}" if row.module.replace(".", "").isdecimal() else row.module
+    place = " in ".join(filter(None, (row.innermost.source, module)))
     return f"{place}, from {row.source}" if row.source != row.innermost.source else place
 
 

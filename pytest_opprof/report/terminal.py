@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_opprof.judge.result import WORST_FIRST, Result
@@ -11,10 +11,13 @@ from pytest_opprof.model.units import (
     format_bytes,
     format_change,
     format_flops,
+    format_rate,
     format_us,
+    natural_order,
     plural,
     printable,
 )
+from pytest_opprof.report.wrapping import fit_to_width
 
 _MOST_QUIET_ROWS = 20
 _MOST_REFERENCES = 4
@@ -24,8 +27,16 @@ _REFERENCES = {
     "samples": "stored samples",
     "ref": "the other side",
 }
-_HEADER = ("verdict", "time", "baseline", "change", "FLOP/s", "peak", "test")
-_WORK_HEADER = ("verdict", "FLOPs", "allocated", "peak", "test")
+_Columns = dict[str, Callable[[Result], str]]
+_WORK_COLUMNS: _Columns = {
+    "FLOPs": lambda result: _count(result, "flops"),
+    "allocated": lambda result: _count(result, "allocated_bytes"),
+    "peak": lambda result: _count(result, "peak_bytes"),
+}
+_TIME_COLUMNS: _Columns = {
+    "FLOP/s": lambda result: _flop_rate(result.flops_per_s),
+    "peak": _WORK_COLUMNS["peak"],
+}
 
 
 class Line(NamedTuple):
@@ -36,7 +47,8 @@ class Line(NamedTuple):
 def worst_first(results: Sequence[Result]) -> list[Result]:
     def rank(one: Result) -> tuple[object, ...]:
         slowdown = (one.change or 0) if one.verdict == "regressed" else 0  # others' are noise
-        return WORST_FIRST.index(one.verdict), -slowdown, one.test, one.name or ""
+        names = natural_order(one.test), natural_order(one.name or "")
+        return WORST_FIRST.index(one.verdict), bool(one.base_commit), one.folded, -slowdown, *names
 
     return sorted(results, key=rank)
 
@@ -47,7 +59,7 @@ def nothing_compared(results: Sequence[Result]) -> bool:
 
 def table(results: Sequence[Result], *, verbose: bool) -> Iterator[Line]:
     """Unless `verbose`, rows that need no attention are cut short."""
-    ordered = worst_first(results)
+    ordered = [result for result in worst_first(results) if verbose or not result.folded]
     quiet = [r for r in ordered if not r.fails and (r.stored or r.verdict in ("unchanged", "new"))]
     # Of results with the same notes, the first is shown however many there are.
     noted = {id(one) for one in {tuple(r.notes): r for r in reversed(quiet) if r.notes}.values()}
@@ -55,8 +67,23 @@ def table(results: Sequence[Result], *, verbose: bool) -> Iterator[Line]:
     hidden = set() if verbose else {id(result) for result in quiet[_MOST_QUIET_ROWS:]}
     shown = [result for result in ordered if id(result) not in hidden]
     timed = any(result.time_us is not None for result in results)
-    header = _HEADER if timed else _WORK_HEADER
-    rows = [_timed_cells(result) if timed else _work_cells(result) for result in shown]
+    columns = _TIME_COLUMNS if timed else _WORK_COLUMNS
+    if any(result.items_per_s for result in shown):
+        columns = {
+            "items/s": lambda r: format_rate(r.items_per_s) if r.items_per_s else "-"
+        } | columns
+    if any(result.work and result.time_us is None for result in shown):
+        columns = columns | {"total": lambda result: _count(result, "total_bytes")}
+    header = ("verdict", *(("time", "baseline", "change") if timed else ()), *columns, "test")
+    rows = [
+        (
+            r.verdict,
+            *(_time_cells(r) if timed else ()),
+            *(cell(r) for cell in columns.values()),
+            _label(r),
+        )
+        for r in shown
+    ]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
 
     def layout(cells: Sequence[str]) -> str:
@@ -70,12 +97,13 @@ def table(results: Sequence[Result], *, verbose: bool) -> Iterator[Line]:
         for remark in _remarks(result):
             if verbose or remark not in said or result.metric is not None:
                 said.add(remark)
-                yield Line(f"    {remark}")
+                yield from map(Line, fit_to_width(printable(remark), "    "))
     if hidden:
         yield Line(f"... and {len(hidden)} more (-v lists them)")
 
 
 def counts(results: Sequence[Result]) -> str:
+    results = [result for result in results if not result.folded]
     tally = Counter(result.verdict for result in results)
     text = ", ".join(f"{tally[verdict]} {verdict}" for verdict in WORST_FIRST if tally[verdict])
     stored = sum(result.stored for result in results)
@@ -84,7 +112,7 @@ def counts(results: Sequence[Result]) -> str:
 
 def comparisons(results: Sequence[Result]) -> str | None:
     """What time was compared with, for the whole run."""
-    tally = Counter(filter(None, map(describe_reference, results)))
+    tally = Counter(filter(None, (describe_reference(r) for r in results if not r.folded)))
     listed = ", ".join(f"{text} ({count})" for text, count in tally.most_common(_MOST_REFERENCES))
     more = ", and others" * (len(tally) > _MOST_REFERENCES)
     return f"time compared with {listed}{more}" if tally else None
@@ -112,13 +140,13 @@ def _remarks(result: Result) -> list[str]:
     if result.fails:  # its failure message has said it all
         return []
     if result.base_commit:
-        return [result.reason, *result.causes, *result.notes]
+        return [result.reason, *result.causes, *result.all_notes]
     if result.verdict == "unchanged" or result.stored:
         accepted = [result.reason] if result.verdict == "regressed" else []
-        return [*accepted, *result.notes]
+        return [*accepted, *result.all_notes]
     # The time is in the table already, and without it one line serves every new test.
     time = f"{format_us(result.time_us)}; " if result.time_us else ""
-    return [result.reason.removeprefix(time), *result.notes]
+    return [result.reason.removeprefix(time), *result.all_notes]
 
 
 def _colour(result: Result) -> str | None:
@@ -142,21 +170,16 @@ def describe_change(result: Result) -> str | None:
     return f"{format_change(result.change)} ({low} to {high})"
 
 
-def _timed_cells(result: Result) -> tuple[str, ...]:
-    rate = result.flops_per_s
-    return (
-        result.verdict,
-        *(cell or "-" for cell in describe_times(result)),
-        describe_change(result) or "-",
-        "-" if rate is None else format_flops(rate).removesuffix("FLOP").strip(),
-        _count(result, "peak_bytes"),
-        result.label,
-    )
+def _time_cells(result: Result) -> list[str]:
+    return [cell or "-" for cell in (*describe_times(result), describe_change(result))]
 
 
-def _work_cells(result: Result) -> tuple[str, ...]:
-    figures = (_count(result, name) for name in ("flops", "allocated_bytes", "peak_bytes"))
-    return (result.verdict, *figures, result.label)
+def _flop_rate(rate: float | None) -> str:
+    return "-" if rate is None else format_flops(rate).removesuffix("FLOP").strip()
+
+
+def _label(result: Result) -> str:
+    return printable(result.label)
 
 
 def _count(result: Result, name: str) -> str:

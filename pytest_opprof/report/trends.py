@@ -28,6 +28,7 @@ class Entry(Struct):
     metric: str | None = None
     change: float | None = None
     change_interval: tuple[float, float] | None = None
+    items_per_s: float | None = None
     flops: int | None = None
     peak_bytes: int | None = None
     allocated_bytes: int | None = None
@@ -67,6 +68,10 @@ def _bencher(entries: list[Entry]) -> Any:
             if name == "time":  # Bencher's own measure, which is in nanoseconds
                 name, value = "latency", round(value * 1000, 1)
             document.setdefault(entry.label, {})[name] = {"value": value}
+        if (
+            entry.items_per_s
+        ):  # its other own measure; the action takes only figures that should fall
+            document[entry.label]["throughput"] = {"value": entry.items_per_s}
     return document
 
 

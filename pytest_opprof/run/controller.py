@@ -22,6 +22,7 @@ from pytest_opprof.oldcode.baseline_code import CodeFinder
 from pytest_opprof.options import Settings, show_path
 from pytest_opprof.report import headroom_text, terminal
 from pytest_opprof.report.message import annotation
+from pytest_opprof.report.wrapping import fit_to_width
 from pytest_opprof.run.outcome import ATTRIBUTE, Outcome
 from pytest_opprof.run.outputs import Outputs, Spool, check_destinations
 from pytest_opprof.run.startup import leave_results_alone
@@ -155,7 +156,7 @@ class Controller:
             if compared := terminal.comparisons(results):
                 write(compared)
             for warning in (*terminal.warnings(results), *self._warn_of_equal_sides()):
-                write(f"WARNING: {warning}", yellow=True)
+                write("\n".join(fit_to_width(f"WARNING: {warning}")), yellow=True)
         if not results:
             write("NOTHING WAS MEASURED: no perf test ran to its end", yellow=True, bold=True)
             if advice := self._advice_on_benchmarks():
@@ -176,7 +177,7 @@ class Controller:
             root = self._config.rootpath
             workspace = Path(os.environ.get("GITHUB_WORKSPACE") or root)
             for result in results:
-                if result.fails and result.test in self._lines:
+                if result.fails and not result.folded and result.test in self._lines:
                     write(annotation(result, self._lines[result.test], root, workspace))
 
     def pytest_unconfigure(self) -> None:

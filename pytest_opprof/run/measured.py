@@ -32,5 +32,6 @@ class Measured(Struct):
     definitions: list[Definition] = []
     lacks_kernel_lines: bool = False  # which a compilation that tracks them would give
     device_bytes: int = 0  # that another process would need on an accelerator, at the least
+    first_call: tuple[float | None, list[str]] = (None, [])  # its time, and what it imported
     imported_compiler: bool = False
     compile_cache: str = ""  # the folder of Inductor's, if it generated kernels

@@ -14,19 +14,28 @@ from msgspec.structs import replace
 
 from pytest_opprof.failing import fail
 from pytest_opprof.judge.evidence import Rules
-from pytest_opprof.marker import InvalidArgument, Options, check_name
+from pytest_opprof.marker import InvalidArgument, Options, check_name, plain_number
+from pytest_opprof.model.metrics import REGION, limits_time
+from pytest_opprof.model.timing import is_uneven, median_us
+from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices.base import profiler_options
 from pytest_opprof.record.pacing import Turns
 from pytest_opprof.record.passes import Host
 from pytest_opprof.record.plan import ALL_WORK, TIME, Pass
 from pytest_opprof.record.ranks import ONE_PROCESS
 from pytest_opprof.record.recorder import Recorder, empty_recording
+from pytest_opprof.record.recording import RegionLimits
 from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.streams import StreamStepper
+from pytest_opprof.record.timer import Timer
 from pytest_opprof.record.torch_private.dynamo import is_being_compiled
 from pytest_opprof.run.measured import Measured
 from pytest_opprof.run.reading import describe_own_error, from_recording, from_trace_file
 
 __tracebackhide__ = True
+
+
+_TICK_S = 0.01  # by which a file's time can lag the clock
 
 
 class Measurer:
@@ -42,6 +51,8 @@ class Measurer:
         self._ranks = ONE_PROCESS
         self._recorder: Recorder | None = None
         self._closed = False
+        #: When the test's set-up began, since a fixture may write the trace that it loads.
+        self.began_s = Clock.date_s()
         # Weak, so that a loop is closed the moment that the user breaks out of it.
         self._loops: weakref.WeakSet[Steps[None]] = weakref.WeakSet()
 
@@ -52,10 +63,10 @@ class Measurer:
         name = self._begin(name, options)
         passes = ALL_WORK if self._work_only else ALL_WORK | TIME
         profiled, items = options.plan.active * options.plan.repeat, steppers[0].size or 0
-        limits_work = any(not budget.endswith("_us") for budget in options.budgets)
+        limits_work = not all(map(limits_time, options.budgets))
         try:
             yield from self._record(name, options, passes, steppers)
-            _refuse_time_without_data(self.measured[name], options)
+            _refuse_time_without_data(self.measured[name])
         finally:
             if limits_work and items > profiled:
                 self.measured[name].notes.append(
@@ -65,8 +76,10 @@ class Measurer:
 
     def load(self, name: str | None, options: Options, path: Path, lanes: Sequence[str]) -> None:
         name = self._begin(name, options)
-        measured = from_trace_file(name, path, lanes, work_only=self._work_only)
-        self.measured[name] = replace(measured, rules=_rules(options))
+        measured = from_trace_file(
+            name, path, lanes, work_only=self._work_only, since_s=self.began_s - _TICK_S
+        )
+        self.measured[name] = _with_rules(measured, _rules(options))
 
     def note_nothing_measured(self, options: Options) -> None:
         recording = empty_recording("the test asked for the opprof fixture and measured nothing")
@@ -81,8 +94,21 @@ class Measurer:
             why = "tensors without data are not timed"
         return measured.figures, measured.input_error or measured.unmeasured_reason or why
 
-    def region(self, name: str) -> AbstractContextManager[object]:
-        return recorder.region(name) if (recorder := self._outside_compiled()) else nullcontext()
+    def running_timer(self) -> Timer | None:
+        return self._recorder.running_timer if self._recorder else None
+
+    def add_note(self, name: str | None, note: str) -> None:
+        if name in self.measured:
+            self.measured[name].notes.append(note)
+
+    def region(
+        self, name: str, tolerance: float | None, budget_us: float | None
+    ) -> AbstractContextManager[object]:
+        if not (recorder := self._outside_compiled()):
+            return nullcontext()
+        # torch refuses lone surrogates and cuts a name at NUL.
+        name = name.encode(errors="replace").decode().replace("\0", " ")
+        return recorder.region(name, RegionLimits(tolerance, budget_us))
 
     def paused(self) -> AbstractContextManager[object]:
         return recorder.paused() if (recorder := self._outside_compiled()) else nullcontext()
@@ -124,7 +150,10 @@ class Measurer:
             self._recorder = None
             read = functools.partial(from_recording, name, recorder.plan, work_only=self._work_only)
             try:
-                self.measured[name] = replace(read(recorder.recording), rules=_rules(options))
+                rules = _rules(options, recorder.recording.regions)
+                if isinstance(stream := steppers[0].innermost, StreamStepper):
+                    rules.items = stream.items_per_step
+                self.measured[name] = _with_rules(read(recorder.recording), rules)
             except Exception as fault:
                 error = describe_own_error(fault)
                 self.measured[name] = replace(read(empty_recording()), input_error=error)
@@ -144,8 +173,8 @@ class Measurer:
         return None if name is None else str.__str__(name)
 
 
-def _refuse_time_without_data(measured: Measured, options: Options) -> None:
-    of_time = [name for name in options.budgets if name.endswith("_us") or name == "at_least"]
+def _refuse_time_without_data(measured: Measured) -> None:
+    of_time = list(filter(limits_time, measured.rules.budgets))
     if of_time and measured.record.conditions.no_data:
         measured.input_error = (
             f"{of_time[0]} limits a time, and a step on tensors without data is never timed. "
@@ -153,10 +182,25 @@ def _refuse_time_without_data(measured: Measured, options: Options) -> None:
         )
 
 
-def _rules(options: Options) -> Rules:
-    return Rules(
-        budgets=options.budgets,
-        tolerances=options.tolerances,
+def _rules(options: Options, regions: Mapping[str, RegionLimits] = {}) -> Rules:
+    rules = Rules(
+        budgets=dict(options.budgets),
+        tolerances=dict(options.tolerances),
         runs=options.runs,
         compile_time=options.plan.compile_time,
+        items=options.items,
+        sweep=options.sweep,
     )
+    for name, (tolerance, budget_us) in regions.items():
+        if tolerance is not None:
+            rules.tolerances[REGION + name] = float(tolerance)
+        if budget_us is not None:
+            rules.budgets[REGION + name] = plain_number(budget_us)
+    return rules
+
+
+def _with_rules(measured: Measured, rules: Rules) -> Measured:
+    if rules.items and (samples := measured.record.samples) and "wall_us" in measured.figures:
+        step_us = median_us(samples, "mean_us" if is_uneven(samples) else "wall_us")
+        measured.figures["items_per_s"] = rules.items / step_us * 1e6
+    return replace(measured, rules=rules)

@@ -23,6 +23,7 @@ from pytest_opprof.count.series import (
     describe_cache,
 )
 from pytest_opprof.lanes.findings import notes_on_cores
+from pytest_opprof.model.metrics import REGION, STREAM_TIMES
 from pytest_opprof.model.record import Conditions, Record
 from pytest_opprof.model.timing import steps_us
 from pytest_opprof.model.work import Count, Frame, Row, Work
@@ -61,11 +62,12 @@ def from_recording(
         recording.device_absent,
         recording.too_few_steps,
     )
+    measured.first_call = recording.first_call.time_us, recording.first_call.imports
     measured.imported_compiler = dynamo_utils() is not None
     measured.fell_to_cpu = plan.device is None and recording.device == "cpu"
     measured.files = [file.encode(errors="replace").decode() for file in recording.explained.files]
-    if python := recording.explained.python:
-        measured.definitions = [one for one in python.definitions if one.filename.isprintable()]
+    for python in filter(None, (recording.explained.python, recording.explained.children)):
+        measured.definitions += [one for one in python.definitions if one.filename.isprintable()]
     if recording.scheduled.cycles and not measured.unmeasured_reason:
         try:
             _count(measured, recording)
@@ -105,6 +107,13 @@ def add_times(measured: Measured) -> None:
     (timing,) = measured.record.samples
     for metric in ("time_us", "wall_us"):
         measured.figures[metric] = median(steps_us(timing, metric))
+    parts_us = {metric: median(times_us) for metric, times_us in timing.parts_us.items()}
+    measured.figures |= {metric: parts_us[metric] for metric in STREAM_TIMES if metric in parts_us}
+    measured.figures["regions"] = {
+        metric.removeprefix(REGION): time_us
+        for metric, time_us in parts_us.items()
+        if metric.startswith(REGION)
+    }
     if timing.first_call_us:
         measured.figures["first_call_us"] = timing.first_call_us
     if measured.reference:
@@ -140,6 +149,8 @@ def _count(measured: Measured, recording: Recording) -> None:
     if python := recording.explained.python:
         work.functions, work.traced_us = _rows(python.functions), python.step_us
         work.counts["python_calls"] = Count(*[python.calls] * 3)
+    if children := recording.explained.children:
+        work.children = _rows(children.functions)
     work.uncounted = sorted({*work.uncounted, *other_runtimes(recording.explained.files)})
     if not recording.scheduled.has_shapes:
         work.counts.pop("flops", None)
@@ -151,6 +162,10 @@ def _count(measured: Measured, recording: Recording) -> None:
         cycles = recording.timed.warm_cycles
         warm = count_work(cycles, has_kernels=True, has_memory=False) if cycles else counted
         recording.timed.timing.device_us = warm.device_us
+        for row in warm.regions if recording.has_kernels else ():
+            if row.name in recording.regions and row.time_us:
+                parts_us = recording.timed.timing.parts_us
+                parts_us.setdefault(REGION + row.name, []).append(row.time_us)
     if recording.no_data:
         counted.work = work.without_times()
     add_counts(measured, counted)
@@ -231,13 +246,13 @@ def _rows(times: list[PythonTime]) -> list[Row]:
 
 
 def from_trace_file(
-    name: str | None, path: Path, lanes: Sequence[str], *, work_only: bool
+    name: str | None, path: Path, lanes: Sequence[str], *, work_only: bool, since_s: float
 ) -> Measured:
     torch_version = empty_recording().torch_version
     conditions = Conditions("cpu", None, work_only=work_only)
     record = Record(name, conditions, describe_environment("", torch_version), Work({}))
     measured = Measured(record, from_file=True)
-    path, measured.notes = find_just_written(path)
+    path, measured.notes = find_just_written(path, since_s)
     try:
         trace = read_trace(path, lanes)
     except BadTrace as error:

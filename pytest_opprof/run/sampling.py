@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from pytest_opprof.judge.evidence import Failure, Sample
 from pytest_opprof.judge.stopping import Need, Take, lines_would_explain, next_sample, turn_rule
-from pytest_opprof.model.timing import CompileTime
+from pytest_opprof.model.timing import CompileTime, Pair, Timing
 from pytest_opprof.oldcode.side import Side
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.plan import (
@@ -97,6 +97,7 @@ class Sampler:
             Take.PAIR: self._time_pair,
             Take.RECOUNT: self._recount,
             Take.OLD_COUNT: self._count_old_side,
+            Take.COLD_START: self._start_cold,
             Take.COLD_COMPILE: self._compile_cold,
             Take.COLD_COMPILE_PAIR: self._compile_cold,
         }[need.take]
@@ -176,6 +177,24 @@ class Sampler:
         done = self._ask(Seat(self._old_side(pending), "counting"), run, pending)
         return from_old_side(pending, done, run)
 
+    def _start_cold(self, pending: PendingVerdict, need: Need) -> Sample:
+        """A fork would have imported what the first call has to."""
+        self.say(f"timing the first call in fresh processes, pair {need.number}")
+        timings, imports, began_s = {}, {}, Clock.real_s()
+        for is_old in random.Random().sample([False, True], 2):
+            launch = start_afresh(self._old_side(pending) if is_old else self.this_side, {})
+            run = self._request([pending], frozenset(), old_side=is_old)
+            done = self._ask_once(launch, run, pending, need.root)
+            measured, reason = find_measured(pending, done)
+            time_us, imports[is_old] = measured.first_call if measured else (None, [])
+            if time_us is None:
+                why = done.lost or reason or "max_steps left no step for it"
+                return Sample(cold_start_failure=f"in a fresh process {why}")
+            timings[is_old] = Timing([time_us], [time_us], [0.0])
+        took_s = Clock.real_s() - began_s
+        pair = Pair(timings[False], timings[True], need.root, took_s=took_s, in_turns=False)
+        return Sample(cold_start=pair, new_imports=sorted({*imports[False]} - {*imports[True]}))
+
     def _compile_cold(self, pending: PendingVerdict, need: Need) -> Sample:
         self.say("compiling with empty caches")
         sides = [False, True] if need.take is Take.COLD_COMPILE_PAIR else [False]
@@ -242,9 +261,9 @@ class Sampler:
             if not (done.out_of_memory and self.room.make_more(1)):
                 return done
 
-    def _ask_once(self, launch: Launch, run: Run, pending: PendingVerdict) -> Done:
+    def _ask_once(self, launch: Launch, run: Run, pending: PendingVerdict, root: int = 0) -> Done:
         try:
-            return self._ask(Seat(launch, "compiling"), run, pending, _SLOWER_WHEN_COLD)
+            return self._ask(Seat(launch, "once", root), run, pending, _SLOWER_WHEN_COLD)
         finally:
             self.pool.retire(lambda other: other is launch)
 

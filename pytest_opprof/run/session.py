@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from pytest_opprof.failing import fail
-from pytest_opprof.fixture import FigureUnavailable
 from pytest_opprof.judge.verdict import Decision
+from pytest_opprof.measurement import FigureUnavailable
 from pytest_opprof.options import Settings, show_path
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices import free_device_bytes, release_memory
@@ -30,6 +30,7 @@ from pytest_opprof.run.outcome import Outcome, stable_id
 from pytest_opprof.run.pending import PendingVerdict
 from pytest_opprof.run.reading import describe_own_error
 from pytest_opprof.run.sampling import Sampler
+from pytest_opprof.run.sweeping import ask_for_confirmation, judge_sweeps
 from pytest_opprof.run.verdicts import Verdicts
 from pytest_opprof.run.worker import Progress
 
@@ -69,6 +70,7 @@ class WorkerSession:
         # What a replica may have to repeat before it reaches a test: imports and fixtures.
         self._preparation_s = Clock.process_ns() / 1e9
         self._call_began_ns = Clock.wall_ns()
+        self._set_up_at_s = Clock.date_s()
         self._test = ""
         self._room = DeviceRoom()
         self._measurer: Measurer | None = None
@@ -97,13 +99,14 @@ class WorkerSession:
         if self._measurer is None:
             self._test = stable_id(item)
             self._measurer = self._new_measurer()
+            self._measurer.began_s = self._set_up_at_s
         return self._measurer
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
         self._garbage.collect_if_grown()  # pytest has only now let go of the last test's fixtures
         keep_records()
-        began_ns = Clock.wall_ns()
+        began_ns, self._set_up_at_s = Clock.wall_ns(), Clock.date_s()
         try:
             yield
         finally:
@@ -140,7 +143,11 @@ class WorkerSession:
             self._outcome.store_despite_failure = all(one.store for one in failures)
             report = show_path(self._config, self._settings.report)
             update = self._verdicts.update_command(item)
-            messages = [failure_message(one.result, report, update) for one in failures]
+            messages = [
+                failure_message(one.result, report, update)
+                for one in failures
+                if not one.result.folded
+            ]
             forget_stored_error(item)  # a skip, which would take the failure's place
             fail("\n".join(messages))
 
@@ -175,6 +182,7 @@ class WorkerSession:
             self._verdicts.attach_references(pending)
             self._gather_evidence(pending)
         decisions = [self._decide(measurement, pending) for measurement in pending]
+        judge_sweeps(pending, decisions)
         if self._settings.headroom:
             for one, decision in zip(pending, decisions, strict=True):
                 decision.result.headroom = self._headroom.find(one.measured, decision.result)
@@ -192,6 +200,8 @@ class WorkerSession:
 
     def _gather_evidence(self, pending: list[PendingVerdict]) -> None:
         self._sampler(pending).gather_evidence()
+        if ask_for_confirmation(pending):
+            self._sampler(pending).gather_evidence()
 
     def _decide(self, pending: PendingVerdict, others: list[PendingVerdict]) -> Decision:
         find_base = self._baselines.base

@@ -92,6 +92,10 @@ class _VotingStepper(Stepper):
         self._number = number
         self._ranks = ranks
 
+    @property
+    def innermost(self) -> Stepper:
+        return self._own
+
     def prepare(self) -> None:
         self._ranks.vote(Vote(self._number, out_of_steps=self.left < 1))
         self.prepare_as_voted()

@@ -150,7 +150,11 @@ def _slowest(ranks: Sequence[Measured]) -> Timing:
     samples = [one.record.samples[0] for one in ranks]
     device_us = max((one.device_us for one in samples), key=lambda times: median(times or [0]))
     first_call_us = max(one.first_call_us or 0 for one in samples) or None
-    return replace(samples[0], device_us=device_us, first_call_us=first_call_us)
+    parts_us = {
+        metric: max((one.parts_us.get(metric, own) for one in samples), key=median)
+        for metric, own in samples[0].parts_us.items()
+    }
+    return replace(samples[0], device_us=device_us, first_call_us=first_call_us, parts_us=parts_us)
 
 
 def _further_notes(ranks: Sequence[Measured]) -> list[str]:

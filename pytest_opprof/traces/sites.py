@@ -54,6 +54,7 @@ class Marked(NamedTuple):
     trace: Trace
     sites: list[Site]
     checkpoints: list[str]  # the callers of activation checkpointing
+    files: set[str]  # whose code led to an operator
 
 
 class PythonTime(NamedTuple):

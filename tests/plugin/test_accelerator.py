@@ -430,3 +430,19 @@ def test_a_gpu_in_exclusive_mode_is_judged_by_its_one_process(gpu, monkeypatch, 
     gpu.write(STEP + "    # edited")
     result = gpu.check(runs=None, FAULT="exclusive", SLOW=2).only
     assert (result["verdict"], "exclusive mode" in result["reason"]) == ("regressed", True)
+
+
+def test_a_regions_time_is_that_of_its_kernels(gpu):
+    gpu.write("""
+    from fake_gpu import kernel
+    def test_step(opprof):
+        for _ in opprof.steps():
+            kernel(700)
+            with opprof.region("backward", budget_us=250):
+                kernel(300)
+    """)
+    result = gpu.check().only
+    assert (result["metric"], result["regions"][0]["time_us"]) == (
+        "region:backward",
+        pytest.approx(300, rel=0.02),
+    )

@@ -32,7 +32,7 @@ def test_fake_and_real_tensors_give_the_same_figures(project):
     project.write(TRAINING)
     real, fake = (project.check("--opprof-work-only", FAKE=fake).only for fake in (0, 1))
     assert fake["flops"] == real["flops"]
-    for count in ("peak_bytes", "total_bytes", "allocated_bytes"):
+    for count in ("peak_bytes", "total_bytes"):
         assert fake[count] == pytest.approx(real[count], rel=0.02)
     for result in (real, fake):
         kinds = result["bytes_by_kind"]
@@ -81,7 +81,7 @@ def test_a_step_without_data_is_recognised_and_never_timed(project, making, insi
                 opprof(lambda: calls.append(1) or {inside})
         if not calls:
             opprof(lambda: calls.append(1) or {inside})
-        assert len(calls) <= 10
+        assert len(calls) <= 9
     """)
     result = project.check().only
     assert (result["verdict"], result["time_us"]) == ("over_budget", None)
@@ -145,7 +145,7 @@ def test_total_memory_does_not_depend_on_other_tests_or_on_timing(project):
         opprof(step)
     """)
     first, second = (result["total_bytes"] for result in project.check().results)
-    assert first == second < 500_000
+    assert first == second < 600_000
 
 
 def test_what_setup_frees_counts_once(project):

@@ -91,3 +91,16 @@ def test_checkouts_of_several_commits_hold_a_file_once(project, tmp_path):
     run = project.check(runs=None, LOG=tmp_path / "log")
     assert len({result["baseline_commit"] for result in run.results}) == 2
     assert len(set(lines(tmp_path / "log"))) == 2  # the user's own, and that of the checkouts
+
+
+def test_a_seed_that_a_module_sets_holds_in_every_process(project):
+    project.write("""
+    import random
+    random.seed(0)
+    def test_step(opprof):
+        print(random.random(), file=open("drawn", "a"))
+        opprof(spend, 1000)
+    """)
+    project.update(runs=3)
+    drawn = (project.path / "drawn").read_text().split()
+    assert drawn == drawn[:1] * 3

@@ -14,6 +14,7 @@ from pytest_opprof.cli import main
 from pytest_opprof.oldcode import clone as fetching
 from pytest_opprof.oldcode.clone import Clone
 from pytest_opprof.oldcode.git import GitError
+from pytest_opprof.oldcode.project import changed_native_file
 from pytest_opprof.oldcode.unpacking import SharedFiles, unpack_as_repository
 
 TEST = "import model\ndef test_step(opprof): opprof(model.step)"
@@ -58,7 +59,7 @@ def files(folder):
 
 
 @pytest.mark.parametrize(
-    "options", [["--depth=1"], ["--filter=blob:none"], ["--depth=1", "--filter=blob:none"]]
+    "options", [["--depth=1"], ["--filter=tree:0"], ["--depth=1", "--filter=blob:none"]]
 )
 def test_what_a_clone_lacks_is_fetched_and_its_git_folder_is_left_alone(team, job, options):
     (team.path / "large.bin").write_text("only between the baseline and today")
@@ -286,6 +287,30 @@ def test_the_old_side_is_built_once(project, native, tmp_path):
     assert len((tmp_path / "builds").read_text()) == 1
 
 
+def test_a_build_finds_shared_paths_and_its_products_outlast_the_run(project, native):
+    (project.path / "build.py").write_text(
+        "import os\n"
+        "open('_core.py', 'w').write(open('vendor/x.h').read() + open('kernel.c').read())\n"
+        "open('_built.py', 'w').write(f'exec(open({os.path.abspath(\"_core.py\")!r}).read())')"
+    )
+    (project.path / ".gitignore").write_text("_built.py\nvendor")
+    (project.path / "vendor").mkdir()
+    (project.path / "vendor/x.h").write_text("")
+    project.update()
+    project.commit()
+    native(1600)
+    for _ in range(2):
+        run = project.check(BUILD_FLAG, "-o", "opprof_shared_paths=vendor", runs=2)
+        assert run.only["compared_with"] == "source"
+
+
+@pytest.mark.parametrize("file", ["Makefile", "cmake/flags.cmake", "csrc/k.inl", "csrc/k.jinja"])
+def test_whatever_a_build_reads_counts_as_native_source(file):
+    old = {"csrc/k.c": "1", "README.md": "1", file: "1"}
+    assert changed_native_file(old, old | {file: "2"}) == file
+    assert changed_native_file(old, old | {"README.md": "2"}) is None
+
+
 def test_a_build_that_would_install_the_old_code_is_refused(project):
     assert "must not install" in project.check("--opprof-build=pip install -e .").text
 
@@ -333,6 +358,37 @@ def test_on_github_the_base_is_the_merge_commits_parent_and_its_own_run_stays_re
     assert (run.ret, run.only["base_at_fault"]) == (0, base)
     assert f"the base, {base[:10]}, is at fault" in run.text
     assert check(team, CI_MERGE_REQUEST_DIFF_BASE_SHA=base).ret == 0
+
+
+@pytest.mark.parametrize("file", ["ci.yml", "prompt.md"])
+def test_a_sound_base_is_not_blamed_for_what_a_change_sets_outside_the_code(project, file):
+    project.write("""
+    def test_step(opprof):
+        x = torch.ones(int(setting("SIZE")) * len(open("prompt.md").read()), 64)
+        opprof(torch.mm, x, x.T)
+    """)
+    (project.path / "prompt.md").write_text("a" * 32)
+    project.update("--opprof-work-only")
+    project.commit()
+    project.git("switch", "-qc", "topic")
+    (project.path / file).write_text("a" * 64)
+    project.commit()
+    size = 2 if file == "ci.yml" else 1
+    assert project.check("--opprof-work-only", "--opprof-base=main", SIZE=size).ret == 1
+
+
+def test_a_regressed_base_is_at_fault_although_the_change_edits_its_requirements(team):
+    base = write_model(team, 1300, "on main")
+    team.git("switch", "-qc", "topic")
+    (team.path / "requirements.txt").write_text("torch")
+    team.commit()
+    assert team.check("--opprof-base=main", runs=4).only["base_at_fault"] == base
+
+
+def test_the_bases_own_run_stays_red_beside_a_generated_file(team):
+    write_model(team, 1300, "on main")
+    (team.path / "_version.py").write_text("")
+    assert team.check("--opprof-base=main", runs=4).ret == 1
 
 
 def test_a_base_that_was_never_held_to_the_baseline_excuses_nothing(team):

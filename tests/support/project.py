@@ -1,6 +1,7 @@
 """A user's project, driven through pytest."""
 
 import json
+import re
 import shutil
 import textwrap
 from pathlib import Path
@@ -49,7 +50,8 @@ class Run:
         self.outcome = outcome
         self.ret = outcome.ret
         self.results = results
-        self.text = outcome.stdout.str() + "\n" + outcome.stderr.str()
+        self.printed = outcome.stdout.str() + "\n" + outcome.stderr.str()
+        self.text = re.sub(r"\n {6}(?=\S)", " ", self.printed)  # with each sentence on one line
         assert "INTERNALERROR" not in self.text
         for result in results:
             assert_figures_agree(result)

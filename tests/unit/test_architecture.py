@@ -16,7 +16,7 @@ GUARDED = PARTS | {"torch", "torch_npu", "pytest", "_pytest", "xdist"}
 OPTIONAL = {"headroom", "torchrun", "pytest_benchmark", "history", "doctor", "commands"}
 DATA = {"model", "traces"}
 ANALYSIS = DATA | {"count", "lanes", "causes"}
-ENTRY = {"options", "marker", "failing", "fixture", "pytest", "_pytest"}
+ENTRY = {"options", "marker", "failing", "fixture", "measurement", "pytest", "_pytest"}
 GATE = ANALYSIS | ENTRY | {"record", "judge", "baselines", "oldcode", "report", "replicas", "run"}
 MAY_IMPORT = {
     "model": set(),
@@ -34,6 +34,7 @@ MAY_IMPORT = {
     "options": {"marker", "pytest"},
     "marker": {"failing", "model", "record", "pytest"},
     "failing": {"pytest"},
+    "measurement": {"model", "pytest"},
     "fixture": ENTRY | {"model", "record", "run"},
     "plugin": ENTRY | {"run", "pytest_benchmark"},
     "headroom": GATE | {"torch"},
@@ -44,7 +45,7 @@ MAY_IMPORT = {
     "commands": ANALYSIS
     | {"judge", "report", "headroom", "history", "oldcode", "doctor", "replicas"},
     "cli": {"commands"},
-    "__init__": {"fixture", "count", "record"},
+    "__init__": {"fixture", "measurement", "count", "record"},
 }
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from contextlib import suppress
 
 from pytest_opprof.record.explain.call_sites import find_sites
+from pytest_opprof.record.explain.children import profile_children
 from pytest_opprof.record.explain.functions import profile_functions, profile_lines
 from pytest_opprof.record.explain.holders import find_holders
 from pytest_opprof.record.explain.user_code import UserCode
 from pytest_opprof.record.plan import Plan
 from pytest_opprof.record.process_state import manual_gc, torch_threads
-from pytest_opprof.record.recording import Recording
+from pytest_opprof.record.recording import OTHER_PROCESSES, Recording
 from pytest_opprof.record.stepper import OutOfSteps, Stepper, Steps
 from pytest_opprof.record.torch_private.inductor import read_provenance
 from pytest_opprof.record.torch_private.profiler import ProfilerGuard
@@ -73,11 +74,14 @@ def _explain(
         except Exception as error:  # not all code bears a dispatch mode; a plain step follows
             recording.notes.append(describe_error("finds lines and modules", error))
         recording.explained.graph_lines = read_provenance(recording.scheduled.cycles, code)
-    if recording.timed.timing or find_tracer() is None:  # cProfile would push another profiler out
+    if recording.no_data and recording.explained.sites:  # nearly all its Python is torch's faking
+        recording.explained.files = recording.explained.sites.files
+    elif recording.timed.timing or find_tracer() is None:  # cProfile would displace another
         quick = not recording.timed.timing or recording.timed.timing.wall_us[-1] < _SLOW_STEP_US
-        quick &= not recording.no_data
         steps = _PYTHON_STEPS if quick and stepper.left > _PYTHON_STEPS else 1
         recording.explained.python = yield from profile_functions(stepper, steps, code)
         recording.explained.files = recording.explained.python.files
+    if recording.timed.timing and recording.others.unseen == OTHER_PROCESSES:
+        recording.explained.children = yield from profile_children(stepper, code)
     if recording.timed.timing and plan.lines:
         recording.explained.lines = yield from profile_lines(stepper, plan.lines, code)

@@ -85,7 +85,11 @@ def find_sites(
             with record_function(labels.STEP), eager_for_now(), marker:
                 yield from stepper.run()
     trace = profile.read()
-    return Marked(trace, list(marker.sites), sorted(marker.checkpoints)) if trace else None
+    return (
+        Marked(trace, list(marker.sites), sorted(marker.checkpoints), marker.files)
+        if trace
+        else None
+    )
 
 
 class _Marker(OperatorWatch):
@@ -97,6 +101,10 @@ class _Marker(OperatorWatch):
         self._calls: dict[tuple[CodeType, int], Call] = {}
         # By id. The module is held too, so that its id stays its own.
         self._paths: dict[int, tuple[torch.nn.Module, dict[int, str]]] = {}
+
+    @property
+    def files(self) -> set[str]:
+        return {code.co_filename for code, _ in self._calls}
 
     def before_operator(self, caller: FrameType | None, func: Any, args: Any, kwargs: Any) -> None:
         site = self._site(caller)._replace(arguments=describe_arguments(func, args, kwargs))

@@ -77,12 +77,12 @@ def read_profile(profile: Any) -> Trace:
         trace.events.append(event)
     if trace.allocations:
         _add_addresses(trace, profile.profiler.kineto_results.experimental_event_tree())
-    trace.may_lack_data = _may_lack_data(profile)
+    trace.may_lack_data = bool(profile.profile_memory) and _may_lack_data(profile)
     return trace
 
 
 def _may_lack_data(profile: Any) -> bool:
-    """Whether one of the first operators took a tensor without data."""
+    """Whether one of the first operators took or made a tensor without data."""
     pending = deque(profile.profiler.kineto_results.experimental_event_tree())
     for _ in range(_MOST_LOOKS):
         if not pending:
@@ -90,7 +90,9 @@ def _may_lack_data(profile: Any) -> bool:
         node = pending.popleft()
         inputs = getattr(node.extra_fields, "inputs", None) or ()
         on_meta = (str(getattr(argument, "device", "")) == "meta" for argument in inputs)
-        if node.name == "PythonSubclass" or any(on_meta):
+        sizes = inputs[0] if node.name.startswith("aten::empty") and inputs else None
+        got_no_memory = isinstance(sizes, list) and all(sizes) and not node.children
+        if node.name == "PythonSubclass" or got_no_memory or any(on_meta):
             return True
         pending.extendleft(reversed(node.children))
     return False

@@ -15,9 +15,8 @@ from pytest_opprof.traces.readers.folders import list_traces
 _RUN_FOLDER = re.compile(r"output_\d{8}_\d{6}_\d+_(\d{1,7})(?:_|$)")
 
 
-def find_just_written(path: Path) -> tuple[Path, list[str]]:
-    """The newest trace since this process began, with notes. Without one, `path` itself."""
-    began_s = psutil.Process().create_time()
+def find_just_written(path: Path, began_s: float) -> tuple[Path, list[str]]:
+    """The newest trace since its test began, with notes. Without one, `path` itself."""
     try:
         fresh = [
             found
