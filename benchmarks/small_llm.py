@@ -37,7 +37,7 @@ FAULTS = {
         "first item",
     ),
     "quadratic mask": ("test_a_token", "small_llm.py", FUSED, MASK, "now quadratically: aten::"),
-    "slow dataset": ("test_loading", "small_llm.py", "* 800", "* 1600", "Texts.__getitem__"),
+    "slow dataset": ("test_loading", "small_llm.py", "* 400", "* 800", "Texts.__getitem__"),
     "200 ms more to import": (
         *("test_import", "small_llm_cli.py", "import argparse"),
         "import argparse\nimport telemetry",

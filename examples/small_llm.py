@@ -60,7 +60,7 @@ class Texts(torch.utils.data.Dataset):
         return 10_000
 
     def __getitem__(self, number):
-        text = f"This is text number {number}. " * 800
+        text = f"This is text number {number}. " * 400
         counts = [0] * WORDS
         for char in text:
             counts[ord(char)] += 1

@@ -32,8 +32,8 @@ def test_training(opprof, model):
 
 def test_generation(opprof, model):
     prompt = torch.randint(WORDS, (1, 32))
-    tokens = opprof.stream(lambda: generate(model, prompt), items=48).result
-    assert len(tokens) == 48
+    tokens = opprof.stream(lambda: generate(model, prompt), items=24).result
+    assert len(tokens) == 24
 
 
 @torch.no_grad()

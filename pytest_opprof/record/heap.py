@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pytest_opprof.record.clock import WOKE_NS, Clock
 from pytest_opprof.record.explain.user_code import Owner, UserCode
 from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.tracers import stopping_in_forks
 from pytest_opprof.traces.sites import Place
 
 __tracebackhide__ = True
@@ -46,7 +47,8 @@ class HeapWatch:
         if self._ours:
             tracemalloc.start()
         try:
-            yield
+            with stopping_in_forks(tracemalloc.stop):
+                yield
         finally:
             self._stop()
 
@@ -92,11 +94,12 @@ def measure_leak(
     threads_ns = Clock.other_threads_ns()
     tracemalloc.start(_FRAMES)
     try:
-        for count in (steps, half, half):
-            for _ in range(count):
-                yield from stepper.step()
-                collect()
-            held.append(_held_by_line(code))
+        with stopping_in_forks(tracemalloc.stop):
+            for count in (steps, half, half):
+                for _ in range(count):
+                    yield from stepper.step()
+                    collect()
+                held.append(_held_by_line(code))
     finally:
         _stop_tracing(threads_ns)
     # The lesser half, since a table that doubles once is no leak.

@@ -60,7 +60,7 @@ class LaterSteps:
 
         if steps and _differ(scheduled, trace):
             found.watched_steps = 0  # until it is known how they differ
-            if (longer := self._room(_LONGER * steps)) >= steps:
+            if (longer := self._room(_LONGER * steps)) >= steps and not found.races:
                 found.from_step = self.stepper.done
                 (found.trace,) = yield from self.profiles.take(self._plan(longer))
                 found.leak_check = found.leak_check and found.trace
@@ -136,6 +136,7 @@ def _calls(trace: Trace) -> list[int]:
 def look_further(later: LaterSteps, *, timed: bool, in_job: bool) -> Steps[None]:
     recording, stepper, profiles = later.recording, later.stepper, later.profiles
     uncounted = profiles.last.uncounted  # beside the schedule's steps
+    recording.later.races = uncounted.started_processes
     backend = process_group_backend()
     has_peers = backend not in (None, "fake")  # and threads of torch's that talk to them
     threaded = recording.threads > 1 or recording.has_kernels or has_peers

@@ -228,8 +228,7 @@ def _watch_later_steps(bench: Bench) -> Steps[None]:
 def _find_total_memory(bench: Bench) -> Steps[None]:
     """Before timing, whose length varies, since a cache may grow with every step."""
     recording, watch = bench.recording, StorageWatch()
-    # Where steps differ, one alone may not use the optimizer's state.
-    steps = recording.later.watched_steps if recording.later.trace else 1
+    steps = recording.later.steps_to_see_all
     # Run eagerly, compiled code may not fit a device.
     may_not_fit = recording.has_kernels and recompiles.ran_compiled(recording.scheduled.cycles[-1])
     has_room = bench.stepper.left >= steps + (FEWEST_TIMED if bench.is_timed else 0)

@@ -41,11 +41,17 @@ class Later:
     watched_steps: int = 0
     trace: Trace | None = None  # a longer cycle, taken if steps differ
     from_step: int = 0
+    races: bool = False  # each step starts processes, so steps differ by chance and not in a cycle
     may_be_uneven: bool = False  # some of the watched steps were slow
     leak_check: Trace | None = None  # a cycle without shapes, taken if memory grew
     leaks: bool = False
     host_retained_bytes: int | None = None
     host_leaks: list[tuple[Place, int]] = field(default_factory=list)  # with bytes per step
+
+    @property
+    def steps_to_see_all(self) -> int:
+        """Where steps differ, one alone lacks the operators and the memory of the others."""
+        return self.watched_steps if self.trace and not self.races else 1
 
 
 @dataclass

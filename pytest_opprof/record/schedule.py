@@ -46,6 +46,10 @@ class UncountedWork:
     def threads_were_busy(self) -> bool:
         return self._threads_ns > max(_BUSY_SHARE * self._wall_ns, WOKE_NS)
 
+    @property
+    def started_processes(self) -> bool:
+        return self._finished_children_s > 1e-6
+
     def notes_on_processes(self, *, other_ranks: bool) -> Iterator[str]:
         """`other_ranks` says that there is a process group whose ranks are not all measured."""
         if other_ranks and (ranks := torch.distributed.get_world_size()) > 1:
@@ -53,7 +57,7 @@ class UncountedWork:
                 f"this is one of {ranks} ranks: the other processes' work is not counted, and "
                 "waiting for them is part of the time"
             )
-        elif self._workers or self._finished_children_s > 1e-6:
+        elif self._workers or self.started_processes:
             yield (
                 "other processes, such as DataLoader workers, ran beside the steps; their work is "
                 "not counted"

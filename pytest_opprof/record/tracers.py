@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import tracemalloc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pytest_opprof.record.stepper import Steps
@@ -55,3 +58,26 @@ def find_tracer() -> str | None:
             if name := monitoring.get_tool(tool):
                 return f"{name} (sys.monitoring)"
     return None
+
+
+_to_stop_in_forks: list[Callable[[], object]] = []
+
+
+def _stop_in_fork() -> None:
+    while _to_stop_in_forks:
+        _to_stop_in_forks.pop()()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_fork)
+
+
+@contextmanager
+def stopping_in_forks(stop: Callable[[], object]) -> Iterator[None]:
+    """A DataLoader's workers would inherit our tracing, and run many times slower for nothing."""
+    _to_stop_in_forks.append(stop)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # this is such a fork
+            _to_stop_in_forks.remove(stop)

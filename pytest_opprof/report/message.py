@@ -173,7 +173,7 @@ def describe_culprit(culprit: Culprit) -> str:
     if (calls := culprit.delta("python_calls")) and old and old.python_calls:
         parts.append(f"{calls:+,.0f} Python calls")
     elif calls:
-        parts.append(f"{row.python_calls:,} Python calls")
+        parts.append(f"{row.python_calls:,} Python call{'s' * (row.python_calls != 1)}")
     for delta, show in (
         (culprit.clear_delta_us, format_us),
         (culprit.delta("allocated_bytes"), format_bytes),

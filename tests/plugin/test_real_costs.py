@@ -140,3 +140,16 @@ def test_the_collector_is_left_as_it_was(project):
     project.write("def test_step(opprof): opprof(spend, 1000)")
     project.check()
     assert (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count(), gc.callbacks) == before
+
+
+def test_a_steps_forks_inherit_no_tracing(project):
+    project.write("""
+    import tracemalloc
+    def step():
+        if not (pid := os.fork()):
+            os._exit(tracemalloc.is_tracing() or sys.getprofile() is not None)
+        assert os.waitpid(pid, 0)[1] == 0
+    def test_step(opprof):
+        opprof(step)
+    """)
+    assert project.check("--opprof-work-only").ret == 0

@@ -62,8 +62,7 @@ def _explain(
             f"lines and modules are not named in a step of over {_MOST_EVENTS_PER_STEP:,} events"
         )
     else:
-        # Where steps differ, one alone would lack the operators of the others.
-        steps = recording.later.watched_steps if recording.later.trace else 1
+        steps = recording.later.steps_to_see_all
         steps = int(max(1, min(steps, stepper.left - fewest_steps(plan))))
         try:
             recording.explained.sites = yield from find_sites(

@@ -16,6 +16,7 @@ from pytest_opprof.model.work import BUSIEST_FUNCTIONS
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.explain.user_code import Owner, UserCode, function_name
 from pytest_opprof.record.stepper import Stepper, Steps
+from pytest_opprof.record.tracers import stopping_in_forks
 from pytest_opprof.traces.sites import Call, Definition, PythonProfile, PythonTime
 
 __tracebackhide__ = True
@@ -37,11 +38,12 @@ def profile_functions(stepper: Stepper, steps: int, code: UserCode) -> Steps[Pyt
         profile = cProfile.Profile(Clock.wall_ns, 1e-3)
         stepper.prepare()
         began_ns = Clock.wall_ns()
-        profile.enable()
-        try:
-            yield from stepper.run()
-        finally:
-            profile.disable()
+        with stopping_in_forks(profile.disable):
+            profile.enable()
+            try:
+                yield from stepper.run()
+            finally:
+                profile.disable()
         steps_us.append((Clock.wall_ns() - began_ns) / 1000)
         graphs.append(_CallGraph(list(map(_apart_by_file, profile.getstats())), code))
     tables = [graph.functions() for graph in graphs]

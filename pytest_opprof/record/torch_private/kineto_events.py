@@ -77,7 +77,7 @@ def read_profile(profile: Any) -> Trace:
         trace.events.append(event)
     if trace.allocations:
         _add_addresses(trace, profile.profiler.kineto_results.experimental_event_tree())
-    trace.may_lack_data = bool(profile.profile_memory) and _may_lack_data(profile)
+    trace.may_lack_data = getattr(profile, "profile_memory", False) and _may_lack_data(profile)
     return trace
 
 
