@@ -50,7 +50,7 @@ def find_caveats(evidence: Evidence, rules: Rules, *, mean_compared: bool) -> li
     if varying := [
         f"{METRICS[name].words} {show_count(name, count)}"
         for name, count in record.work.counts.items()
-        if count.low != count.high
+        if count.low != count.high and not record.work.unseen  # which no setup= would cure
     ]:
         advice = "" if evidence.from_files else ". If they should not, use setup="
         notes.append(f"steps differ: {'; '.join(varying)}" + advice)

@@ -58,10 +58,7 @@ class UncountedWork:
                 "waiting for them is part of the time"
             )
         elif self._workers or self.started_processes:
-            yield (
-                "other processes, such as DataLoader workers, ran beside the steps; their work is "
-                "not counted"
-            )
+            yield "other processes ran beside the steps, and their work is not counted"
 
     def _tally(self, sign: int) -> None:
         times = os.times()

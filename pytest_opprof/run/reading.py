@@ -218,7 +218,7 @@ def _add_threads_and_heap(work: Work, recording: Recording, notes: list[str]) ->
         work.unseen = ""
     elif work.unseen == OTHER_THREADS:
         notes.append("other threads ran beside the steps, and their work is not counted")
-    if work.unawaited:
+    if work.unawaited and not recording.later.races:  # those threads only feed the processes
         notes.append("other threads go on working after a step ends, and that time is left out")
     if (retained_bytes := recording.later.host_retained_bytes) is not None:
         work.counts["host_retained_bytes"] = Count(*[retained_bytes] * 3)
