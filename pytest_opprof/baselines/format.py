@@ -107,7 +107,9 @@ def _take_apart(record: Record) -> dict[str, Any]:
     if not record.conditions.no_data:
         del conditions["no_data"]
     accepted = record.accepted_change
-    others = [{"ranks": one.ranks} | _work_apart(one.work) for one in record.other_ranks]
+    others = [
+        {"ranks": rank_work.ranks} | _work_apart(rank_work.work) for rank_work in record.other_ranks
+    ]
     summary = (
         {"median_us": round(median_us(record.samples, "time_us"), 3)} if record.samples else {}
     )
@@ -192,7 +194,10 @@ def _without_line_numbers(work: Work) -> Work:
     def lasting(row: Row) -> Row:
         library = row.library and row.library._replace(source=file_of(row.library.source))
         return replace(
-            row, fused=(), library=library, path=tuple(Frame(one.function, "") for one in row.path)
+            row,
+            fused=(),
+            library=library,
+            path=tuple(Frame(frame.function, "") for frame in row.path),
         )
 
     tables = ("ops", "collectives", "functions")

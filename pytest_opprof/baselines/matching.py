@@ -61,7 +61,7 @@ def explain_missing(current: Record, stored: Mapping[str, Stored], machine: str)
 def is_comparable(record: Record, current: Record) -> bool:
     theirs, ours = record.conditions, current.conditions
     # Without timing, a thread count that was left alone is not written down.
-    if any(one.work_only and one.threads is None for one in (theirs, ours)):
+    if any(conditions.work_only and conditions.threads is None for conditions in (theirs, ours)):
         theirs = replace(theirs, threads=ours.threads)
     return record.name == current.name and replace(theirs, work_only=ours.work_only) == ours
 

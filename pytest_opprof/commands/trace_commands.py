@@ -211,8 +211,8 @@ def _diff(args: argparse.Namespace) -> int:
         )
     else:
         old_holds, new_holds = (
-            name_ranks(one.ranks) if isinstance(one, JobFolder) else "one trace"
-            for one in (old, new)
+            name_ranks(job_folder.ranks) if isinstance(job_folder, JobFolder) else "one trace"
+            for job_folder in (old, new)
         )
         return refuse(
             f"the traces cannot be compared: {args.old} holds {old_holds}, and {args.new} holds "

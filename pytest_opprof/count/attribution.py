@@ -116,7 +116,7 @@ def _tracked_lines(graph: _Graph, tracked: Sequence[GraphLines]) -> dict[int, se
             }
             answers.append(answer)
     most = max(answers, key=len, default={})
-    return most if all(one == most for one in answers if len(one) == len(most)) else {}
+    return most if all(answer == most for answer in answers if len(answer) == len(most)) else {}
 
 
 def _on_line(call: Event, found: Collection[tuple[str, Site]]) -> list[Site]:
@@ -169,13 +169,15 @@ def attribute(
         key=len,
         default=[],
     )
-    traced = [Traced(one, site) for call, site in traced_calls for one in _dispatched(call)]
+    traced = [Traced(event, site) for call, site in traced_calls for event in _dispatched(call)]
     complete = True
     for trace in cycles:
         for step in split_steps(trace):
             roots = nest(step.host)
             calls = list(eager_calls(roots))
-            known = min(marked_steps, key=lambda one: abs(len(one) - len(calls)), default=[])
+            known = min(
+                marked_steps, key=lambda marked_step: abs(len(marked_step) - len(calls)), default=[]
+            )
             for key in _KEYS:
                 _match([call.event for call in calls], known, key)
             _follow_gradients(calls)
@@ -205,8 +207,8 @@ def _attribute_compiled(
 ) -> bool:
     """Whether each generated kernel now has all its lines."""
     traced = [Traced(event, site._replace(arguments=())) for event, site in traced]
-    external = [one.event for one in compiled_calls(roots) if not is_generated(one.event.name)]
-    known: list[tuple[Event, _Details | None]] = [(one, _details(site)) for one, site in traced]
+    external = [node.event for node in compiled_calls(roots) if not is_generated(node.event.name)]
+    known: list[tuple[Event, _Details | None]] = [(event, _details(site)) for event, site in traced]
     for key in reversed(_KEYS):  # by shapes first, since the compiler may reorder calls
         _match(external, known, key)
     complete = True
@@ -227,13 +229,13 @@ def _common(sites: list[Site]) -> Site:
 
 def _fused_details(sites: list[Site]) -> _Details:
     details = _details(_common(sites)._replace(fused=tuple(sites)))
-    places = (" in ".join(filter(None, (one.innermost.source, one.module))) for one in sites)
+    places = (" in ".join(filter(None, (site.innermost.source, site.module))) for site in sites)
     return details | {"fused from": ", ".join(dict.fromkeys(places))}
 
 
 def _by_line(sites: list[Site]) -> list[Row]:
     calls = Counter(site.innermost for site in sites).most_common(_MOST_LINES)
-    return [Row(one.function, count, source=one.source, code=one.code) for one, count in calls]
+    return [Row(call.function, count, source=call.source, code=call.code) for call, count in calls]
 
 
 def _marked_with(call: Node, details: list[_Details]) -> _Details | None:
@@ -291,7 +293,7 @@ def _match(
 def _follow_gradients(calls: list[Node]) -> None:
     """A backward node takes the site of the operator that made it, the last with its number."""
     makers: dict[int, Event] = {}
-    for call in sorted(calls, key=lambda one: one.event.start_ns):
+    for call in sorted(calls, key=lambda node: node.event.start_ns):
         if not call.event.name.startswith(BACKWARD):
             makers.update({node.event.sequence: call.event for node in call.walk()})
         elif call.event.sequence >= 0 and (maker := makers.get(call.event.sequence)):

@@ -26,14 +26,16 @@ def is_collective_mark(event: Event) -> bool:
 def count_collectives(steps: Sequence[Step]) -> dict[str, list[int]]:
     """Each step's counts, or nothing if no step has a collective."""
     marks = [
-        [CollectiveMark.from_label(one.name) for one in filter(is_collective_mark, step.host)]
+        [CollectiveMark.from_label(event.name) for event in filter(is_collective_mark, step.host)]
         for step in steps
     ]
     if not any(marks):
         return {}
     return {
         "collectives": list(map(len, marks)),
-        "collective_bytes": [sum(one.size_bytes for one in step) for step in marks],
+        "collective_bytes": [
+            sum(collective_mark.size_bytes for collective_mark in step) for step in marks
+        ],
     }
 
 

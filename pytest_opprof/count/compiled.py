@@ -29,7 +29,7 @@ def count_compiled(steps: Sequence[Step]) -> dict[str, list[int]]:
     """Each step's counts. One that does not apply, or is not known, is left out."""
     series = {}
     frames = [
-        {one.name: one.args or {} for one in step.host if _is_region(one)}.values()
+        {event.name: event.args or {} for event in step.host if _is_region(event)}.values()
         for step in steps
     ]
     known = [labels.NODES_ARG in frame for step in frames for frame in step]

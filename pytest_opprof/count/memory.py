@@ -15,7 +15,7 @@ _LARGE_BYTES = 1 << 20
 
 class Ledger:
     def __init__(self, blocks: Iterable[Allocation]) -> None:
-        made = sorted((one.at_ns, one.size_bytes) for one in blocks if one.size_bytes > 0)
+        made = sorted((block.at_ns, block.size_bytes) for block in blocks if block.size_bytes > 0)
         self._times_ns = [at_ns for at_ns, _ in made]
         self._totals_bytes = [0, *accumulate(size_bytes for _, size_bytes in made)]
 
@@ -29,21 +29,21 @@ class Ledger:
 def still_live(allocations: Sequence[Allocation]) -> list[Allocation]:
     """The blocks that these allocations and frees leave. Empty where addresses are unknown."""
     live: dict[int, Allocation] = {}
-    for one in allocations:
-        if one.size_bytes > 0 and one.address:
-            live[one.address] = one
+    for block in allocations:
+        if block.size_bytes > 0 and block.address:
+            live[block.address] = block
         else:
-            live.pop(one.address, None)
+            live.pop(block.address, None)
     return list(live.values())
 
 
 def live_at_peak(allocations: Sequence[Allocation]) -> list[Allocation]:
-    held_bytes = list(accumulate((one.size_bytes for one in allocations), initial=0))
+    held_bytes = list(accumulate((block.size_bytes for block in allocations), initial=0))
     return still_live(allocations[: held_bytes.index(max(held_bytes))])
 
 
 def rounding(blocks: Iterable[Allocation]) -> Rounding:
-    sizes = [one.size_bytes for one in blocks if one.size_bytes > _LARGE_BYTES]
+    sizes = [block.size_bytes for block in blocks if block.size_bytes > _LARGE_BYTES]
     return Rounding(len(sizes), sum(min(size - _LARGE_BYTES, _LARGE_BYTES) for size in sizes))
 
 

@@ -58,8 +58,8 @@ def tabulate(step: Step, *, on_device: bool) -> Tables:
         kernels=group(kernels),
         regions=group(regions),
         calls=sum(row.compiled != "generated" for row in calls),
-        flops=sum(one.total for one in flops),
-        uncounted={name for one in flops for name in one.uncounted},
+        flops=sum(flop.total for flop in flops),
+        uncounted={name for flop in flops for name in flop.uncounted},
     )
 
 
@@ -124,7 +124,7 @@ class _Costs:
         event, inner = node.event, [one.event for one in node.walk()]
         time_ns = event.dur_ns
         if self._on_device:
-            started = (e for one in inner for e in self._started.get(one.correlation, ()))
+            started = (e for event in inner for e in self._started.get(event.correlation, ()))
             time_ns = length_ns(union(started))
         shape, dtype = _first_tensor(node)
         site = (event.args or {}).get(labels.SITE_ARG) or Site("", "", "")

@@ -34,7 +34,7 @@ _CACHED = 10  # setting up an optimizer's state only doubles or triples a first 
 
 def add_leak_check(work: Work, trace: Trace) -> None:
     late = split_steps(trace)[-_LATE_STEPS:]
-    work.counts["retained_bytes"] = as_count([max(0, one.retained_bytes) for one in late])
+    work.counts["retained_bytes"] = as_count([max(0, step.retained_bytes) for step in late])
 
 
 def add_later_steps(
@@ -88,11 +88,15 @@ def add_other_threads(work: Work, trace: Trace, *, has_kernels: bool) -> bool:
     for step in split_steps(trace):
         others = nest(event for event in step.host if event.lane != step.range.lane)
         # On a device, autograd's own threads are in every profile.
-        roots = [one for one in others if not (has_kernels and one.event.name.startswith(BACKWARD))]
+        roots = [
+            node for node in others if not (has_kernels and node.event.name.startswith(BACKWARD))
+        ]
         host = [node.event for root in roots for node in root.walk()]
         tables.append(tabulate(Step(step.range, host), on_device=False))
-        ends_ns = [one.start_ns for one in step.host if one.name == labels.WAITING]
-        work.unawaited |= any(one.end_ns > min(ends_ns) for one in host if one.kind is Kind.OP)
+        ends_ns = [event.start_ns for event in step.host if event.name == labels.WAITING]
+        work.unawaited |= any(
+            event.end_ns > min(ends_ns) for event in host if event.kind is Kind.OP
+        )
     if len({(table.flops, table.calls) for table in tables}) > 1:
         work.in_threads = None
     if work.in_threads is None or not tables[0].calls:
@@ -114,7 +118,7 @@ def add_other_threads(work: Work, trace: Trace, *, has_kernels: bool) -> bool:
 
 def describe_cache(work: Work, first_call: Trace) -> list[str]:
     """A note if later steps do almost none of the first one's work."""
-    paused = [one for one in first_call.events if one.name == labels.PAUSED]
+    paused = [event for event in first_call.events if event.name == labels.PAUSED]
     roots = nest(
         event
         for event in first_call.events

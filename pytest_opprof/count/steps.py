@@ -84,12 +84,12 @@ def whole_as_step(trace: Trace) -> Step:
     device = [event for event in trace.events if event.kind in DEVICE_WORK]
     timed = device or trace.events
     start_ns = min(event.start_ns for event in timed)
-    blocks = (one for one in trace.allocations if one.on_device == on_device)
+    blocks = (block for block in trace.allocations if block.on_device == on_device)
     return Step(
         Event(WHOLE_TRACE, Kind.STEP, 0, start_ns, span_ns(timed)),
         [event for event in trace.events if event.kind in _HOST],
         device,
-        sorted(blocks, key=lambda one: one.at_ns),
+        sorted(blocks, key=lambda block: block.at_ns),
         collectives=[event for event in trace.events if event.kind is Kind.COLLECTIVE],
     )
 
@@ -128,7 +128,7 @@ def split_steps(trace: Trace) -> list[Step]:
         for before, event in zip([None, *ranges], ranges, strict=False)
     )
     born_outside: set[int] = set()  # in setup, or while an item was fetched
-    for allocation in sorted(trace.allocations, key=lambda one: one.at_ns):
+    for allocation in sorted(trace.allocations, key=lambda block: block.at_ns):
         if allocation.on_device != on_device:
             continue
         if step := step_at(allocation.at_ns):

@@ -134,7 +134,7 @@ def check_known_steps(run: Run, project: Project, device: str) -> Iterator[Check
 def check_gate(kind: str, run: Run) -> Iterator[Check]:
     def unchanged() -> str:
         results = _unchanged(run)
-        if failed := [one for one in results if one["fails"]]:
+        if failed := [result for result in results if result["fails"]]:
             raise _Failed(f"a false alarm: {failed[0]['reason']}. {_QUIETER}")
         return f"{len(results)} of {len(results)} passed"
 
@@ -167,7 +167,7 @@ def check_noise(stored: Run, paired: Run) -> Check:
 
 def _unchanged(run: Run) -> list[dict[str, Any]]:
     results = [_result(run, f"test_unchanged[{copy}]") for copy in range(6)]
-    if uncompared := [one for one in results if one["change"] is None]:
+    if uncompared := [result for result in results if result["change"] is None]:
         raise _Failed(f"time was not compared: {uncompared[0]['reason']}. {_REPORT}")
     return results
 

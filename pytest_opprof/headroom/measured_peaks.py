@@ -82,7 +82,7 @@ def machine_is_busy() -> bool:
 def float32_precision() -> str:
     """The settings that let a float32 product use fewer bits, and so change its peak."""
     backends = (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
-    settings = [getattr(one, "fp32_precision", "") for one in backends]
+    settings = [getattr(backend, "fp32_precision", "") for backend in backends]
     # The older call raises once the newer settings have been used.
     return " ".join(settings) if all(settings) else torch.get_float32_matmul_precision()
 
@@ -94,7 +94,7 @@ def _raise_bandwidth(peaks: MeasuredPeaks, device: Device) -> None:
         source, target = data.chunk(2)
         # Each moves all of the data once. Which is quicker depends on the device and the size.
         streams: list[Work] = [partial(target.copy_, source), data.sum]
-        rate = 1e9 * size_bytes / min(min(_times_ns(device, one, _TRIALS)) for one in streams)
+        rate = 1e9 * size_bytes / min(min(_times_ns(device, stream, _TRIALS)) for stream in streams)
         peaks.bytes_per_s[size_bytes] = max(rate, peaks.bytes_per_s.get(size_bytes, 0))
 
 

@@ -42,8 +42,8 @@ def find_remedies(step: TypicalStep, wall_us: float, scale: float) -> list[Remed
         *finder.chains(),
         *finder.copies(),
     ]
-    worthwhile = [one for one in found if one.time_us >= _LEAST_SHARE * wall_us]
-    return sorted(worthwhile, key=lambda one: -one.time_us)
+    worthwhile = [remedy for remedy in found if remedy.time_us >= _LEAST_SHARE * wall_us]
+    return sorted(worthwhile, key=lambda remedy: -remedy.time_us)
 
 
 class _Finder:
@@ -159,7 +159,7 @@ class _Finder:
         """0 unless it is element-wise. A trace has no data flow, so equal sizes stand for it."""
         if base_name(call.op) not in ELEMENTWISE or id(call) in self._claimed:
             return 0
-        return max((prod(one.shape) for one in tensors_of(call.node.event.inputs)), default=0)
+        return max((prod(tensor.shape) for tensor in tensors_of(call.node.event.inputs)), default=0)
 
     def _time_us(self, calls: list[Call]) -> float:
         """With that of their gradients."""
@@ -191,7 +191,7 @@ def _grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
 
 
 def _shape(call: Call) -> tuple[int, ...]:
-    return next((one.shape for one in tensors_of(call.node.event.inputs)), ())
+    return next((tensor.shape for tensor in tensors_of(call.node.event.inputs)), ())
 
 
 def _source(calls: list[Call]) -> str:

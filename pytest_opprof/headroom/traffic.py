@@ -39,7 +39,7 @@ def tensors_of(inputs: Inputs | None, dtype_of_lists: str = "float") -> list[Ten
             found.append(_tensor(value, dtype))
         elif isinstance(value, list):
             found += [_tensor(one, dtype_of_lists) for one in value if isinstance(one, tuple)]
-    return [one for one in found if all(isinstance(n, int) and n >= 0 for n in one.shape)]
+    return [tensor for tensor in found if all(isinstance(n, int) and n >= 0 for n in tensor.shape)]
 
 
 def _tensor(shape: Shape, dtype: str) -> Tensor:
@@ -47,7 +47,7 @@ def _tensor(shape: Shape, dtype: str) -> Tensor:
 
 
 def _read(tensors: list[Tensor]) -> int:
-    return sum(one.size_bytes for one in tensors)
+    return sum(tensor.size_bytes for tensor in tensors)
 
 
 def _first(tensors: list[Tensor]) -> int:
@@ -135,7 +135,7 @@ def moved_bytes(op: str, tensors: list[Tensor], *, on_device: bool) -> int | Non
 
 def _lists(tensors: list[Tensor]) -> int:
     """How many lists of equal shapes these tensors came in."""
-    shapes = [one.shape for one in tensors]
+    shapes = [tensor.shape for tensor in tensors]
     return next(n for n in (3, 2, 1) if shapes[: len(shapes) // n] * n == shapes)
 
 
@@ -143,9 +143,9 @@ def _elementwise(op: str, tensors: list[Tensor], on_device: bool) -> int:
     # A CPU reads whatever it overwrites, and its peak has that in it: writing in place is free.
     if op.endswith("_") and not on_device:
         return max(_first(tensors), _read(tensors))
-    widest = max(tensors, key=lambda one: (bool(one.shape), one.item_bytes))
+    widest = max(tensors, key=lambda tensor: (bool(tensor.shape), tensor.item_bytes))
     item_bytes = 1 if _COMPARISONS.fullmatch(base_name(op)) else widest.item_bytes
-    return _read(tensors) + prod(broadcast(*(one.shape for one in tensors))) * item_bytes
+    return _read(tensors) + prod(broadcast(*(tensor.shape for tensor in tensors))) * item_bytes
 
 
 def product_bytes(op: str, tensors: list[Tensor], flops: int) -> int:

@@ -67,7 +67,7 @@ class Call(Struct):
     def detail(self, key: str) -> str:
         event, op = self.node.event, self.op
         if is_compiled(event):
-            event = next((one.event for one in self.node.walk() if one.event.name == op), event)
+            event = next((node.event for node in self.node.walk() if node.event.name == op), event)
         return str((event.args or {}).get(key, ""))
 
 
@@ -95,7 +95,7 @@ def typical_step(trace: Trace) -> TypicalStep:
             "the trace has no operators' shapes; record with record_shapes=True"
         )
     on_device = trace.device != "cpu"
-    steps = sorted(counted.steps, key=lambda one: one.busy_ns or one.range.dur_ns)
+    steps = sorted(counted.steps, key=lambda step: step.busy_ns or step.range.dur_ns)
     step = steps[(len(steps) - 1) // 2]
     typical = _Reader(step, trace).read()
     # An interrupt lengthens one call in one step, so a like step that was quicker corrects it.
@@ -152,7 +152,7 @@ class _Reader:
         ]
         calls.sort(key=lambda call: call.node.event.start_ns)
         outside_us = 0.0 if self._on_device else self._share_out_gaps(calls)
-        claimed = {one.event.correlation for call in calls for one in call.node.walk()} - {0}
+        claimed = {node.event.correlation for call in calls for node in call.node.walk()} - {0}
         bare_ns = length_ns(union(e for e in step.device if e.correlation not in claimed))
         return TypicalStep(
             calls, self._on_device, 0.0, step.busy_ns / 1000, outside_us, bare_ns / 1000
@@ -227,12 +227,12 @@ class _Reader:
         # On the CPU, a foreach operator is a loop over others, which have their dtypes.
         if moved is None or ("_foreach_" in event.name and inner and not self._on_device):
             return None
-        if moved and any(_CROSSES_THE_BUS.search(one.name) for one in self._kernels(node)):
+        if moved and any(_CROSSES_THE_BUS.search(event.name) for event in self._kernels(node)):
             return Task(HOST_COPIES, time_us)
         return Task(event.name, time_us, size_bytes=moved)
 
     def _dtype(self, node: Node, tensors: list[traffic.Tensor]) -> str:
-        dtype = max(tensors[:3], key=lambda one: len(one.shape)).dtype
+        dtype = max(tensors[:3], key=lambda tensor: len(tensor.shape)).dtype
         in_tf32 = dtype == "float32" and any(
             _TF32_KERNEL.search(k.name) for k in self._kernels(node)
         )

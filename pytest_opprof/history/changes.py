@@ -75,7 +75,9 @@ def find_changes(clone: Clone, folder: str, commit: str) -> Changes:
     found.notes = [f"at {commit[:10]}, {path} {why}" for path, why in damaged_then.items()]
     gating = _gating(clone, folder, commit, then, [key for key in new if key not in old])
     changes = [*_kept(old, new), *_came_and_went(old, new, gating)]
-    found.changes = sorted(changes, key=lambda one: (WORST_FIRST.index(one.kind), one.label))
+    found.changes = sorted(
+        changes, key=lambda change: (WORST_FIRST.index(change.kind), change.label)
+    )
     return found
 
 
@@ -136,12 +138,12 @@ def _compare(key: _Key, old: Record, new: Record) -> Change:
         ranks.setdefault((id(old.work_of(rank)), id(new.work_of(rank))), []).append(rank)
     changes = []
     for some in ranks.values():
-        before, after = (replace(one, work=one.work_of(some[0])) for one in (old, new))
+        before, after = (replace(record, work=record.work_of(some[0])) for record in (old, new))
         change, same = _compare_rank(key, before, after), same_work(before.work, after.work)
         if len(ranks) > 1 and not same:
             change.lines[0] = f"on {name_ranks(some)}, {change.lines[0]}"
         changes.append((WORST_FIRST.index(change.kind), same, change))
-    return min(changes, key=lambda one: one[:2])[2]
+    return min(changes, key=lambda change: change[:2])[2]
 
 
 def _compare_rank(key: _Key, old: Record, new: Record) -> Change:
@@ -158,7 +160,10 @@ def _compare_rank(key: _Key, old: Record, new: Record) -> Change:
         kind = "faster"
 
     metric = grown[0].metric if grown else None
-    lines = [*(one.reason for one in grown[:1]), *describe_work(old.work, new.work, but=[metric])]
+    lines = [
+        *(check.reason for check in grown[:1]),
+        *describe_work(old.work, new.work, but=[metric]),
+    ]
     if was_us and now_us:
         time = f"time {format_us(was_us)} -> {format_us(now_us)} ({format_change(change)})"
         lines.insert(0 if kind in ("slower", "faster") else len(lines), time)
@@ -232,9 +237,9 @@ _ABOUT_TIME = (
 
 def to_text(found: Changes, ref: str) -> str:
     lines = [f"baselines, compared with {ref}: {_counts(found)}"]
-    for one in found.changes:
-        lines += ["", f"{one.kind}: {one.label}  [{one.where}]"]
-        lines += [f"  {line}" for line in one.lines]
+    for change in found.changes:
+        lines += ["", f"{change.kind}: {change.label}  [{change.where}]"]
+        lines += [f"  {line}" for line in change.lines]
     remarks = [*(f"cannot be read: {error}" for error in found.errors), *found.notes]
     remarks += [_ABOUT_TIME] * any(one.timed for one in found.changes)
     lines += [""] * bool(remarks) + remarks
@@ -244,9 +249,9 @@ def to_text(found: Changes, ref: str) -> str:
 def to_markdown(found: Changes, ref: str) -> str:
     parts = [f"**Cannot be read:** {code_span(error)}\n\n" for error in found.errors]
     parts += [f"{code_span(note)}\n\n" for note in found.notes]
-    for one in found.changes:
-        title = f"**{one.kind}** {code_span(one.label)} in {code_span(one.where)}"
-        parts.append(title + code_block("text", "\n".join(map(printable, one.lines))))
+    for change in found.changes:
+        title = f"**{change.kind}** {code_span(change.label)} in {code_span(change.where)}"
+        parts.append(title + code_block("text", "\n".join(map(printable, change.lines))))
     text = f"### opprof: baselines, compared with {code_span(ref)}: {_counts(found)}\n\n"
     for number, part in enumerate(parts):
         if len(text) + len(part) > _MOST_CHARS:
@@ -257,6 +262,8 @@ def to_markdown(found: Changes, ref: str) -> str:
 
 
 def _counts(found: Changes) -> str:
-    kinds = Counter[str](one.kind for one in found.changes) + Counter(unreadable=len(found.errors))
+    kinds = Counter[str](change.kind for change in found.changes) + Counter(
+        unreadable=len(found.errors)
+    )
     words = {"more work": "with more work", "less work": "with less work"}
     return ", ".join(f"{n} {words.get(kind, kind)}" for kind, n in kinds.items()) or "no change"

@@ -21,7 +21,7 @@ class CommitGraph:
         """Oldest first, by first parents wherever they lead to `good`. Empty if none does."""
         before: dict[str, str | None] = {good: None}
         for commit, parents in self.parents.items():
-            if parent := next((one for one in parents if one in before), None):
+            if parent := next((parent for parent in parents if parent in before), None):
                 before[commit] = parent
         path = [bad] if bad in before else []
         while path and (parent := before[path[-1]]):

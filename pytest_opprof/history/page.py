@@ -83,7 +83,7 @@ def write_page(path: Path, history: History) -> int:
             shifts=[rows[key] for key in sorted(rows)[:_MOST_LISTED]],
             cut=len(rows) > _MOST_LISTED,
             shift_count=len(rows),
-            shifted={one.number for one in rows.values()},
+            shifted={row.number for row in rows.values()},
             data={
                 "stored": history.stored,
                 "stops": stops,
@@ -101,7 +101,9 @@ def _drawn(
 ) -> dict[str, Any]:
     return {
         "machine": machine,
-        "points": [(one.stop, *map(_short, (one.value, *(one.interval or ())))) for one in points],
+        "points": [
+            (point.stop, *map(_short, (point.value, *(point.interval or ())))) for point in points
+        ],
         "shifts": [
             (shift.first_after, shift.after > shift.before, _figures(metric, shift))
             + ((shift.last_before,) if shift.gradual else ())

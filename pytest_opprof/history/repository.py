@@ -73,7 +73,8 @@ def _configured(top: Path, cwd: Path) -> Path:
         rootdir, keys = found
         return rootdir / os.path.expanduser(str(keys.get("opprof_baselines") or "baselines"))
     return (
-        next((one for one in _up_to(top, cwd) if (one / "baselines").is_dir()), top) / "baselines"
+        next((path for path in _up_to(top, cwd) if (path / "baselines").is_dir()), top)
+        / "baselines"
     )
 
 

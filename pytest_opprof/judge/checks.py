@@ -40,22 +40,22 @@ def without_false_gains(evidence: Evidence, times: list[Comparison]) -> list[Com
     moved = (work.unseen and not (old and old.unseen)) or (
         work.unawaited and not (old and old.unawaited)
     )
-    mean = next((one for one in times if one.metric == "mean_us"), None)
+    mean = next((time for time in times if time.metric == "mean_us"), None)
 
-    def doubted(one: Comparison) -> Comparison:
+    def doubted(time: Comparison) -> Comparison:
         if moved or check_moved_work(evidence, time_compared=True):
             remark = (
                 f"; that is no gain if {work.unseen or 'other threads'} now do the work. {_CURE}"
             )
-            return replace(one, verdict="not_compared", remark=remark, open=False)
+            return replace(time, verdict="not_compared", remark=remark, open=False)
         if work.may_be_truncated:
             remark = "; that is no gain if the file is truncated"
-            return replace(one, verdict="not_compared", remark=remark, open=False)
+            return replace(time, verdict="not_compared", remark=remark, open=False)
         if mean and mean.verdict != "improved":
-            return replace(one, verdict="unchanged", remark="; the mean time has not improved")
-        return one
+            return replace(time, verdict="unchanged", remark="; the mean time has not improved")
+        return time
 
-    return [doubted(one) if one.verdict == "improved" else one for one in times]
+    return [doubted(time) if time.verdict == "improved" else time for time in times]
 
 
 def check_moved_work(evidence: Evidence, *, time_compared: bool) -> list[Check]:
@@ -123,7 +123,9 @@ def assess(evidence: Evidence, rules: Rules) -> Assessment:
     if not times:
         checks.append(_without_comparing_time(evidence, rules))
     checks += check_compile_time(evidence, rules)
-    return Assessment(sorted(checks, key=lambda one: WORST_FIRST.index(one.verdict)), times, shown)
+    return Assessment(
+        sorted(checks, key=lambda check: WORST_FIRST.index(check.verdict)), times, shown
+    )
 
 
 def _check_work(evidence: Evidence, rules: Rules, times: list[Comparison]) -> list[Check]:
@@ -137,14 +139,16 @@ def _check_work(evidence: Evidence, rules: Rules, times: list[Comparison]) -> li
     def is_a_fair_price(name: str) -> bool:
         return improved and METRICS[name].traded_for_time and name not in rules.tolerances
 
-    grown = [one for one in compare_work(old, new, rules) if not is_a_fair_price(one.metric or "")]
+    grown = [
+        check for check in compare_work(old, new, rules) if not is_a_fair_price(check.metric or "")
+    ]
     time_compared = any(time.tolerance is not None for time in _of_whole_steps(times))
     lost = [] if evidence.excused else find_uncompared(old, new, rules, time_compared=time_compared)
     return [
         *check_moved_work(evidence, time_compared=time_compared),
         *check_vanished_work(old, new, rules),
-        *(weigh_recounts(one, evidence, rules) for one in grown),
-        *(one for one in lost if one.metric not in (other.metric for other in grown)),
+        *(weigh_recounts(check, evidence, rules) for check in grown),
+        *(check for check in lost if check.metric not in (other.metric for other in grown)),
     ]
 
 
@@ -175,17 +179,17 @@ def _has_other_parts(old: Record, new: Record) -> bool:
 def must_store(evidence: Evidence, rules: Rules, times: list[Comparison]) -> bool:
     """Rewriting a baseline that still holds would absorb each small slowdown in turn."""
 
-    def holds(one: Comparison) -> bool:
-        if one.tolerance is None:
-            if one.metric not in STEP_TIMES:
+    def holds(time: Comparison) -> bool:
+        if time.tolerance is None:
+            if time.metric not in STEP_TIMES:
                 return True
-            return abs(one.change) <= (METRICS[one.metric].tolerance or 0)
+            return abs(time.change) <= (METRICS[time.metric].tolerance or 0)
         # With the same code, noise alone is no reason for a new file.
-        undecided = one.verdict in ("inconclusive", "not_compared")
-        unclear = undecided and (evidence.same_code or not one.check.suspect)
-        return one.verdict == "unchanged" or (unclear and not one.outdated)
+        undecided = time.verdict in ("inconclusive", "not_compared")
+        unclear = undecided and (evidence.same_code or not time.check.suspect)
+        return time.verdict == "unchanged" or (unclear and not time.outdated)
 
-    compiles = {one.verdict for one in check_compile_time(evidence, rules)}
+    compiles = {check.verdict for check in check_compile_time(evidence, rules)}
     changed = not all(map(holds, times)) or bool(compiles & {"regressed", "improved"})
     return rules.update and (changed or is_outdated(evidence, rules))
 

@@ -36,7 +36,7 @@ def measures_cold(evidence: Evidence, rules: Rules) -> bool:
 
 
 def check_compile_time(evidence: Evidence, rules: Rules) -> list[Check]:
-    return [one.check for one in _findings(evidence, rules) if one.check]
+    return [finding.check for finding in _findings(evidence, rules) if finding.check]
 
 
 def wants_cold_compile(evidence: Evidence, rules: Rules, *, storing: bool) -> bool:
@@ -44,7 +44,7 @@ def wants_cold_compile(evidence: Evidence, rules: Rules, *, storing: bool) -> bo
         return False
     if storing and len(evidence.record.work.cold_compiles) < _most_processes(rules):
         return True
-    return any(one.wants_more for one in _findings(evidence, rules))
+    return any(finding.wants_more for finding in _findings(evidence, rules))
 
 
 def can_pair_compiles(evidence: Evidence) -> bool:
@@ -152,7 +152,7 @@ def _compare_pairs(evidence: Evidence, rules: Rules, tolerance: float) -> Findin
 def _compare_stored(evidence: Evidence, rules: Rules, was_us: int, tolerance: float) -> Finding:
     """By the fastest, since other programs only ever add time."""
     cold = evidence.record.work.cold_compiles
-    ratio = min(one.total_us for one in cold) / was_us
+    ratio = min(time.total_us for time in cold) / was_us
     now_us = median_compile(cold).total_us
     figures = f"cold compile time {format_us(now_us)}, was {format_us(was_us)}"
     figures += f": {format_change(now_us / was_us - 1)}"
@@ -180,7 +180,7 @@ def _check_budget(evidence: Evidence, rules: Rules, limit_us: float) -> Finding:
     if not times:
         reason = f"{BUDGET} is set, but {_not_measured(evidence)}"
         return Finding(Check("not_compared", METRIC, reason, of_budget=True), wants_more=True)
-    if min(one.total_us for one in times) <= limit_us:
+    if min(time.total_us for time in times) <= limit_us:
         return Finding(None)
     which = "cold compile time" if rules.compile_time else "compile time"
     reason = f"{which} {format_us(median_compile(times).total_us)}, budget {format_us(limit_us)}"

@@ -142,12 +142,12 @@ class Evidence(Struct, kw_only=True):
             self.compile_pairs = [*self.compile_pairs, *((times[0], old) for old in times[1:])]
         if olds := [old for _, old in self.compile_pairs]:  # they replace the stored ones
             self.baseline, self.old_record = (
-                one and _with_work(one, cold_compiles=olds)
-                for one in (self.baseline, self.old_record)
+                record and _with_work(record, cold_compiles=olds)
+                for record in (self.baseline, self.old_record)
             )
 
     def failure(self, *whose: Whose) -> Failure | None:
-        return next((one for one in self.failures if one.whose in whose), None)
+        return next((failure for failure in self.failures if failure.whose in whose), None)
 
     @property
     def can_pair(self) -> bool:

@@ -124,7 +124,7 @@ def _unless_slower_outside(evidence: Evidence, found: Comparison) -> Comparison:
     if metric == "mean_us":  # the stored samples may lack it, and the median shows it as well
         return found
     stored_us = median_us(stored, metric)
-    fastest_us = min(min(steps_us(one, metric)) for one in found.new + found.old)
+    fastest_us = min(min(steps_us(sample, metric)) for sample in found.new + found.old)
     if fastest_us < _SLOWER_OUTSIDE * stored_us:
         return found
     remark = (

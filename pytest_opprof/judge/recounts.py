@@ -30,12 +30,12 @@ def weigh_recounts(check: Check, evidence: Evidence, rules: Rules) -> Check:
     if name not in _DEPEND_ON_DATA or conditions.no_data or alone or rules.update:
         return check
     old, may_go_on = evidence.baseline.work, not evidence.cannot_recount
-    counted = [one for one in (evidence.record.work, *evidence.recounts) if name in one.counts]
-    levels = [_level(name, one) for one in counted]
+    counted = [work for work in (evidence.record.work, *evidence.recounts) if name in work.counts]
+    levels = [_level(name, work) for work in counted]
     if len(set(levels)) == 1:
         wanted = min(FEWEST_RECOUNTS, (rules.runs or math.inf) - 1)
         return Check("regressed", name, check.reason, open=may_go_on and taken < wanted)
-    all_grew = all(name in (c.metric for c in compare_work(old, one, rules)) for one in counted)
+    all_grew = all(name in (c.metric for c in compare_work(old, work, rules)) for work in counted)
     # The baseline is one more draw from the same spread.
     old_log, *logs = (math.log1p(max(one, 0)) for one in (_level(name, old), *levels))
     doubt = reach(stdev(logs) * math.sqrt(1 + 1 / len(logs)), len(logs) - 1, _TAIL)

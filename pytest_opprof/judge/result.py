@@ -122,10 +122,12 @@ class Result(Struct, kw_only=True):
     @property
     def share_explained(self) -> float | None:
         """How much of a slowdown the culprits account for, net of those that got faster."""
-        listed = [one for one in self.culprits if one.is_timed]
+        listed = [culprit for culprit in self.culprits if culprit.is_timed]
         if not (self.slower_by_us and listed):
             return None
-        return min(1.0, max(0.0, sum(one.clear_delta_us for one in listed) / self.slower_by_us))
+        return min(
+            1.0, max(0.0, sum(culprit.clear_delta_us for culprit in listed) / self.slower_by_us)
+        )
 
     @property
     def flops_per_s(self) -> float | None:

@@ -53,7 +53,7 @@ def may_read_too_low(samples: Sequence[Timing]) -> bool:
 
 def waiting_may_explain(new: Sequence[Timing], old: Sequence[Timing]) -> bool:
     """Whether a job of several ranks may be slower only because the machine is busier."""
-    new_us, old_us = (median(median(one.delay_us) for one in side) for side in (new, old))
+    new_us, old_us = (median(median(sample.delay_us) for sample in side) for side in (new, old))
     slower_us = median_us(new, "wall_us") - median_us(old, "wall_us")
     return _WAITS_PER_KNOWN_WAIT * (new_us - old_us) > slower_us
 
@@ -94,7 +94,7 @@ def compare_samples(
     in_one_job = evidence.record.conditions.ranks > 1  # its repeats agree however it is disturbed
     independent = not (evidence.from_files or in_one_job)
     steady = (on_device and not in_one_job) or (independent and _agree_closely(new, old, metric))
-    ours, theirs = ([time_score(one, metric) for one in side] for side in (new, old))
+    ours, theirs = ([time_score(sample, metric) for sample in side] for side in (new, old))
     live_device = on_device and independent
     noise = _DEVICE_NOISE if live_device else _STEADY_NOISE if steady else _HOST_NOISE
     estimate = difference(ours, theirs, noise)
@@ -170,11 +170,11 @@ def _log_ratio(new: Sequence[Timing], old: Sequence[Timing], metric: str) -> flo
 def _fastest_ratio(sample: Timing, old: Sequence[Timing], metric: str) -> float:
     """By the first decile of the raw times. Other processes only ever add time."""
 
-    def fastest_us(one: Timing) -> float:
-        if metric == "mean_us" and one.means_us:
-            return min(one.means_us)
-        is_corrected = not (is_part(metric) or is_busy_time(one, metric))
-        return _deciles(one.wall_us if is_corrected else steps_us(one, metric))[0]
+    def fastest_us(sample: Timing) -> float:
+        if metric == "mean_us" and sample.means_us:
+            return min(sample.means_us)
+        is_corrected = not (is_part(metric) or is_busy_time(sample, metric))
+        return _deciles(sample.wall_us if is_corrected else steps_us(sample, metric))[0]
 
     return math.log(fastest_us(sample) / median(map(fastest_us, old)))
 
@@ -182,22 +182,24 @@ def _fastest_ratio(sample: Timing, old: Sequence[Timing], metric: str) -> float:
 def _scaled_ratio(sample: Timing, old: Sequence[Timing], metric: str) -> float:
     """The ratio of medians, less what the probe puts down to a slower core."""
     ratio = _log_ratio([sample], old, metric)
-    if not all(PROBE in one.probes_us for one in (sample, *old)) or _follows_a_clock(old):
+    if not all(PROBE in timing.probes_us for timing in (sample, *old)) or _follows_a_clock(old):
         return ratio
-    on_cpu = median(min(1, median(one.cpu_us) / median_us([one], "wall_us")) for one in old)
+    on_cpu = median(
+        min(1, median(sample.cpu_us) / median_us([sample], "wall_us")) for sample in old
+    )
     return ratio - on_cpu * math.log(_probe_us(sample) / median(map(_probe_us, old)))
 
 
 def _follows_a_clock(samples: Sequence[Timing]) -> bool:
     """By the faster half of the rounds, since a wait for a core can make any step end late."""
-    deciles = _deciles([time_us for one in samples for time_us in one.wall_us])
+    deciles = _deciles([time_us for sample in samples for time_us in sample.wall_us])
     return math.log(median(deciles) / deciles[0]) < _FOLLOWS_A_CLOCK
 
 
 def _agree_closely(new: Sequence[Timing], old: Sequence[Timing], metric: str) -> bool:
     """Each side's processes with each other, and the core's speed in all of them."""
-    groups = [[median_us([one], metric) for one in side] for side in (new, old)]
-    groups.append([_probe_us(one) for one in (*new, *old)])
+    groups = [[median_us([sample], metric) for sample in side] for side in (new, old)]
+    groups.append([_probe_us(sample) for sample in (*new, *old)])
     return all(math.log(max(group) / min(group)) <= _CLOSE for group in groups)
 
 

@@ -121,7 +121,7 @@ def _name_collectives(result: Result, names: set[str]) -> None:
     if not (result.work and result.baseline_work and result.wall_us):
         return
     least_us = _LEAST_SHARE_OF_STEP * result.wall_us
-    listed_us = sum(one.clear_delta_us for one in result.culprits)
+    listed_us = sum(culprit.clear_delta_us for culprit in result.culprits)
     changed = [
         pair
         for pair in pair_rows(result.baseline_work.kernels, result.work.kernels)
@@ -130,8 +130,8 @@ def _name_collectives(result: Result, names: set[str]) -> None:
         and (pair.delta("calls") or abs(pair.clear_delta_us) > least_us)
     ]
     # Where the operators account for it already, it would be counted twice.
-    if abs(sum(one.clear_delta_us for one in changed)) > 2 * abs(listed_us):
-        result.culprits[:0] = sorted(changed, key=lambda one: -abs(one.clear_delta_us))
+    if abs(sum(culprit.clear_delta_us for culprit in changed)) > 2 * abs(listed_us):
+        result.culprits[:0] = sorted(changed, key=lambda culprit: -abs(culprit.clear_delta_us))
 
 
 _NO_COMMON_STEP = "the ranks have no step in common; record the same steps on each"
@@ -176,15 +176,15 @@ def judge_jobs(
 
 
 def _with_slowest_times(ranks: dict[int, Measured]) -> dict[int, Measured]:
-    timed = {rank: one for rank, one in ranks.items() if one.record.samples}
+    timed = {rank: measured for rank, measured in ranks.items() if measured.record.samples}
     if not timed:
         return ranks
-    places = [{name: n for n, name in enumerate(one.steps)} for one in timed.values()]
+    places = [{name: n for n, name in enumerate(measured.steps)} for measured in timed.values()]
     common = [name for name in places[0] if all(name in place for place in places)]
     if not common:
         reason = {"unmeasured_reason": _NO_COMMON_STEP}
-        return ranks | {rank: replace(one, **reason) for rank, one in timed.items()}
-    samples = [one.record.samples[0] for one in timed.values()]
+        return ranks | {rank: replace(measured, **reason) for rank, measured in timed.items()}
+    samples = [measured.record.samples[0] for measured in timed.values()]
 
     def slowest(field: str) -> list[float]:
         sides = [(getattr(sample, field), at) for sample, at in zip(samples, places, strict=True)]
@@ -194,8 +194,8 @@ def _with_slowest_times(ranks: dict[int, Measured]) -> dict[int, Measured]:
     fields = ("wall_us", "cpu_us", "delay_us", "device_us")
     timing = replace(samples[0], **{field: slowest(field) for field in fields})
     return ranks | {
-        rank: replace(one, record=replace(one.record, samples=[timing]))
-        for rank, one in timed.items()
+        rank: replace(measured, record=replace(measured.record, samples=[timing]))
+        for rank, measured in timed.items()
     }
 
 
@@ -204,7 +204,7 @@ def _explain_waiting(result: Result, new: Job, old: Job) -> None:
         return
     if straggler := new.straggler:
         before = next(rank for rank in old.ranks if rank.number == straggler.number)
-        now_us, was_us = (_per_step_us([one], "held_up_ns") for one in (straggler, before))
+        now_us, was_us = (_per_step_us([rank], "held_up_ns") for rank in (straggler, before))
         # It is the cause only if it accounts for most of the slowdown.
         is_cause = 0 < result.slower_by_us < 2 * (now_us - was_us)
         (result.causes if is_cause else result.notes).insert(

@@ -217,7 +217,7 @@ def _fill_figures(result: Result, evidence: Evidence, found: Assessment) -> None
 
 def _explain(result: Result, evidence: Evidence, found: Assessment, find_edits: FindEdits) -> None:
     checks = found.checks
-    about_time = [one.check for one in found.times]
+    about_time = [time.check for time in found.times]
     regressed = [check for check in checks if check.verdict == "regressed"]
     result.further_reasons = [
         f"also regressed: {c.reason}" for c in regressed if c is not checks[0]
@@ -247,7 +247,7 @@ def _explain(result: Result, evidence: Evidence, found: Assessment, find_edits: 
         # The old side's own profile has this machine's times.
         old = result.baseline_work = (evidence.old_record or baseline).work
         if not (work.counts and old.counts):  # too large to profile, so there are no operators
-            result.regressed = [one.metric for one in found.times if one.verdict == "regressed"]
+            result.regressed = [time.metric for time in found.times if time.verdict == "regressed"]
             result.notes[:0] = notes
             return
         if not result.fails and not (work.series or old.series):
@@ -268,13 +268,15 @@ def _name_causes(
     )
     work = result.work = evidence.record.work.scaled_to(new_us) if new_us else evidence.record.work
     old = result.baseline_work = old.scaled_to(old_us) if old_us else old
-    regressed = [METRICS[one.metric or ""] for one in found.checks if one.verdict == "regressed"]
-    result.regressed = [one.name for one in sorted(regressed, key=lambda one: one.rank)]
+    regressed = [
+        METRICS[check.metric or ""] for check in found.checks if check.verdict == "regressed"
+    ]
+    result.regressed = [metric.name for metric in sorted(regressed, key=lambda one: one.rank)]
     telling = next(iter(result.regressed), None)
     slower = (
-        one.time_us - one.baseline_us
-        for one in found.times
-        if one.verdict == "regressed" and one.metric != FIRST_CALL
+        time.time_us - time.baseline_us
+        for time in found.times
+        if time.verdict == "regressed" and time.metric != FIRST_CALL
     )
     result.slower_by_us = max(slower, default=0.0)
     if result.regressed == [FIRST_CALL]:  # the operators are those of later steps

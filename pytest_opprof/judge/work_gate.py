@@ -94,7 +94,7 @@ def compare_work(old: Work, new: Work, rules: Rules) -> list[Check]:
                 "regressed", "flops", _describe("flops", old.counts["flops"], new.counts["flops"])
             )
         )
-    return sorted(checks, key=lambda one: METRICS[one.metric or ""].rank)
+    return sorted(checks, key=lambda check: METRICS[check.metric or ""].rank)
 
 
 def find_uncompared(old: Work, new: Work, rules: Rules, *, time_compared: bool) -> list[Check]:
@@ -107,7 +107,7 @@ def find_uncompared(old: Work, new: Work, rules: Rules, *, time_compared: bool) 
     if time_compared or "flops" not in gated or "flops" not in old.counts:
         return []
     # Without time, nothing else would show work that has moved to or from an uncounted operator.
-    before, now = (one.counts["flops"] for one in _counted_alike(old, new))
+    before, now = (work.counts["flops"] for work in _counted_alike(old, new))
     gone, added = _lost_uncounted(old, new), _lost_uncounted(new, old)
     if gone and _grew("flops", before, now, _tolerance("flops", rules)):
         doubt = f"which may or may not be the work of the uncounted {gone}, now gone"
@@ -186,7 +186,7 @@ def _newly_compiled(name: str, old: Work, new: Work) -> int:
     """How much growth may come from operators that Inductor has taken over from eager code."""
     if name not in ("compiled_kernels", "graph_nodes") or "compiled_kernels" not in old.counts:
         return 0
-    before, now = (sum(row.calls for row in one.ops if not row.compiled) for one in (old, new))
+    before, now = (sum(row.calls for row in work.ops if not row.compiled) for work in (old, new))
     # An operator's node may bring two more, for its weight and its bias.
     return max(0, round(before - now)) * (3 if name == "graph_nodes" else 1)
 
@@ -242,7 +242,9 @@ def _calls(work: Work) -> Counter[tuple[str, str]]:
 def same_work(old: Work, new: Work) -> bool:
     def counts(work: Work) -> dict[str, Count | None]:
         # Python's calls change with its version and its caches, which is no reason for a new file.
-        return {name: None if name == "python_calls" else one for name, one in work.counts.items()}
+        return {
+            name: None if name == "python_calls" else count for name, count in work.counts.items()
+        }
 
     return (counts(old), old.uncounted, _calls(old)) == (counts(new), new.uncounted, _calls(new))
 

@@ -91,9 +91,9 @@ def find_calls(trace: Trace, rank: int) -> list[Call]:
 def match(calls: Mapping[int, Sequence[Call]]) -> tuple[list[Collective], dict[int, int]]:
     """The collectives, and how far each rank's clock is ahead where the clocks disagree."""
     candidates = list(_in_same_order(calls))
-    as_recorded = [one for one in candidates if _meets(one, {})]
+    as_recorded = [collective for collective in candidates if _meets(collective, {})]
     ahead_ns = _clocks_ahead_ns(candidates)
-    corrected = [one for one in candidates if _meets(one, ahead_ns)]
+    corrected = [collective for collective in candidates if _meets(collective, ahead_ns)]
     if len(as_recorded) < _NEARLY_ALL * len(candidates) <= len(corrected):
         return corrected, ahead_ns
     return as_recorded, {}
@@ -146,7 +146,7 @@ def _meets(collective: Collective, ahead_ns: Mapping[int, int]) -> bool:
 def _clocks_ahead_ns(collectives: list[Collective]) -> dict[int, int]:
     """A collective ends at about the same time on all its ranks, which ties their clocks."""
     later_ns: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for first, *others in (one.calls for one in collectives):
+    for first, *others in (collective.calls for collective in collectives):
         for call in others:
             later_ns[first.rank][call.rank].append(call.end_ns - first.end_ns)
             later_ns[call.rank][first.rank].append(first.end_ns - call.end_ns)
@@ -276,21 +276,23 @@ def _own_ns(rank: Rank) -> int:
 
 
 def _covered_ns(calls: Iterable[Call]) -> int:
-    return length_ns(union(Event("", Kind.OTHER, 0, one.start_ns, one.dur_ns) for one in calls))
+    return length_ns(union(Event("", Kind.OTHER, 0, call.start_ns, call.dur_ns) for call in calls))
 
 
 def _totals(collectives: Sequence[Collective]) -> list[CollectiveTotal]:
     kinds = defaultdict(list)
-    for one in collectives:
-        first = one.calls[0]
-        kinds[first.name, first.elements, tuple(call.rank for call in one.calls)].append(one)
+    for collective in collectives:
+        first = collective.calls[0]
+        kinds[first.name, first.elements, tuple(call.rank for call in collective.calls)].append(
+            collective
+        )
     totals = []
     for (name, elements, ranks), same in kinds.items():
         waited_ns: Counter[int] = Counter()
         transfer_ns = 0
-        for one in same:
-            last = one.last
-            others_ns = fmean(call.dur_ns for call in one.calls if call is not last)
+        for collective in same:
+            last = collective.last
+            others_ns = fmean(call.dur_ns for call in collective.calls if call is not last)
             waited_ns[last.rank] += round(others_ns) - last.dur_ns
             transfer_ns += last.dur_ns
         last_rank = waited_ns.most_common(1)[0][0]

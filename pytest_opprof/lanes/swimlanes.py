@@ -45,7 +45,7 @@ def find_bubbles(
 ) -> Iterator[Bubble]:
     """The pauses in `work`. `ends_ns` are the sorted ends of the work on all lanes."""
     free_ns = None
-    for event in sorted(work, key=lambda one: one.start_ns):
+    for event in sorted(work, key=lambda event: event.start_ns):
         if free_ns is not None and event.start_ns > free_ns:
             yield _split(free_ns, event, launches.get(event.correlation), ends_ns)
         free_ns = event.end_ns if free_ns is None else max(free_ns, event.end_ns)

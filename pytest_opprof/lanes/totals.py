@@ -98,7 +98,7 @@ def _operators(calls: list[Node]) -> list[OperatorTotal]:
                 event.name, OperatorTotal(event.name)
             )
             total.calls += 1
-            total.self_ns += event.dur_ns - length_ns(union(one.event for one in node.children))
+            total.self_ns += event.dur_ns - length_ns(union(child.event for child in node.children))
             if event.start_ns >= counted_until_ns.get(event.name, event.start_ns):
                 total.total_ns += event.dur_ns
                 counted_until_ns[event.name] = event.end_ns
@@ -107,8 +107,8 @@ def _operators(calls: list[Node]) -> list[OperatorTotal]:
 
 def _flops(calls: list[Node]) -> tuple[int, list[str]]:
     counts = [count_flops(root) for root in calls]
-    uncounted = sorted({name for one in counts for name in one.uncounted})
-    return sum(one.total for one in counts), uncounted
+    uncounted = sorted({name for flops in counts for name in flops.uncounted})
+    return sum(flops.total for flops in counts), uncounted
 
 
 def _gaps_in_the_record(

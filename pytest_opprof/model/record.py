@@ -88,8 +88,12 @@ class Record(Struct):
         return self.name, self.conditions
 
     def work_of(self, rank: int) -> Work:
-        return next((one.work for one in self.other_ranks if rank in one.ranks), self.work)
+        return next(
+            (rank_work.work for rank_work in self.other_ranks if rank in rank_work.ranks), self.work
+        )
 
     def with_each_work(self, change: Callable[[Work], Work]) -> Record:
-        others = [RankWork(one.ranks, change(one.work)) for one in self.other_ranks]
+        others = [
+            RankWork(rank_work.ranks, change(rank_work.work)) for rank_work in self.other_ranks
+        ]
         return replace(self, work=change(self.work), other_ranks=others)

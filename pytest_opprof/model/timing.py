@@ -92,7 +92,7 @@ def median_us(samples: Sequence[Timing], metric: str) -> float:
 
 def median_compile(times: Sequence[CompileTime]) -> CompileTime:
     """One of them, so that its stages add up."""
-    return sorted(times, key=lambda one: one.total_us)[(len(times) - 1) // 2]
+    return sorted(times, key=lambda time: time.total_us)[(len(times) - 1) // 2]
 
 
 def looks_uneven(times_us: Sequence[float]) -> bool:
@@ -104,7 +104,8 @@ def is_uneven(samples: Sequence[Timing]) -> bool:
     """Whether slow steps recur, so that the median leaves much of the time out."""
     usual_us = median(_usual_us(steps_us(sample, "wall_us")) for sample in samples)
     return (
-        all(one.means_us for one in samples) and median_us(samples, "mean_us") > UNEVEN * usual_us
+        all(sample.means_us for sample in samples)
+        and median_us(samples, "mean_us") > UNEVEN * usual_us
     )
 
 

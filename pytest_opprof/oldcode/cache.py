@@ -155,7 +155,7 @@ def prune_snapshots(folder: Path, baselines: Path, codes_in: Callable[[Path], se
     for file in folder.glob("*.json"):
         snapshot = load_snapshot(folder, file.stem)
         users = [baselines, *map(Path, snapshot.baselines)] if snapshot else []
-        if snapshot and any(file.stem in codes_in(one) for one in users):
+        if snapshot and any(file.stem in codes_in(path) for path in users):
             needed |= {file.name, *snapshot.changed.values()}
     for file in folder.iterdir():
         if file.name not in needed:

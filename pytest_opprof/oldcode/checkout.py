@@ -162,8 +162,8 @@ class _Supplier:
 
     def _plan(self, source: Path, place: Path) -> None:
         found = dict(islice(self._walk(source, place), _MOST_ENTRIES + 1))
-        for one, its_source in ({place: None} if len(found) > _MOST_ENTRIES else found).items():
-            self._planned.setdefault(one, its_source)  # an installed copy's comes first
+        for path, its_source in ({place: None} if len(found) > _MOST_ENTRIES else found).items():
+            self._planned.setdefault(path, its_source)  # an installed copy's comes first
 
     def _walk(self, source: Path, place: Path) -> Iterator[tuple[Path, Path | None]]:
         real = Path(os.path.realpath(source))

@@ -18,8 +18,8 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 def find_edits(old: Iterable[Definition], new: Iterable[Definition]) -> list[Edit]:
     old_filenames = {one.file: one.filename for one in old}
     ran: dict[tuple[str, str], set[str]] = {}
-    for one in new:
-        ran.setdefault((one.file, one.filename), set()).add(one.function)
+    for definition in new:
+        ran.setdefault((definition.file, definition.filename), set()).add(definition.function)
     edits = []
     for (file, filename), functions in sorted(ran.items()):
         if file in old_filenames:
@@ -72,4 +72,4 @@ def _statements(function: _Function) -> range:
 def _meaning(function: _Function) -> list[str]:
     """Without comments, docstring, annotations and layout."""
     defaults = filter(None, (*function.args.defaults, *function.args.kw_defaults))
-    return [ast.dump(one) for one in (*function.decorator_list, *defaults, *_body(function))]
+    return [ast.dump(a_s_t) for a_s_t in (*function.decorator_list, *defaults, *_body(function))]

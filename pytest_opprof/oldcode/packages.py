@@ -99,8 +99,10 @@ def _run(command: list[str]) -> str | None:
 def _import_names(name: str, folder: Path) -> list[str]:
     """Its namesake if it has one, since many a wheel also ships a stray `tests` or `benchmarks`."""
     tops = {
-        top for one in metadata.distributions(path=[str(folder)]) for top in top_level_names(one)
+        top
+        for distribution in metadata.distributions(path=[str(folder)])
+        for top in top_level_names(distribution)
     }
     names = sorted({top.partition(".")[0] for top in tops if not top.endswith((".libs", ".pth"))})
     namesakes = [one for one in names if canonicalize_name(one) == canonicalize_name(name)]
-    return namesakes or [one for one in names if one not in _STRAY]
+    return namesakes or [name for name in names if name not in _STRAY]

@@ -142,7 +142,7 @@ def place_in(scratch: Path, root: Path) -> Path:
 
 def make_real_folder(checkout: Path, folder: Path) -> None:
     """Replaces any link on the way there, since writing through it could reach the user's files."""
-    for part in reversed([one for one in (folder, *folder.parents) if checkout in one.parents]):
+    for part in reversed([path for path in (folder, *folder.parents) if checkout in path.parents]):
         if part.is_symlink() or part.is_file():
             part.unlink()
         part.mkdir(exist_ok=True)

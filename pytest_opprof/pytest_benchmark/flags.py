@@ -27,14 +27,29 @@ _REFUSED = {
     "histogram": "the report plots the samples",
     "timer": "wall time is measured, and on an accelerator its kernels' time as well",
 }
-_MARKER_ARGUMENTS = {"group", "disable_gc", *(one.replace("-", "_") for one in _IGNORED_VALUES)}
+_MARKER_ARGUMENTS = {
+    "group",
+    "disable_gc",
+    *(ignored_value.replace("-", "_") for ignored_value in _IGNORED_VALUES),
+}
 _USUAL_TIMER = "time.perf_counter"  # pytest-benchmark's default, which is our clock too
 
 
 def find_original(config: pytest.Config) -> ModuleType | None:
     """pytest-benchmark's own plugin, under whatever name it was loaded."""
-    modules = (one for one in config.pluginmanager.get_plugins() if isinstance(one, ModuleType))
-    return next((one for one in modules if one.__name__ == "pytest_benchmark.plugin"), None)
+    modules = (
+        module_type
+        for module_type in config.pluginmanager.get_plugins()
+        if isinstance(module_type, ModuleType)
+    )
+    return next(
+        (
+            module_type
+            for module_type in modules
+            if module_type.__name__ == "pytest_benchmark.plugin"
+        ),
+        None,
+    )
 
 
 def add_options(parser: pytest.Parser) -> None:

@@ -108,7 +108,7 @@ def measure_leak(
     if net_bytes < _SUSPICIOUS_BYTES * half:
         return 0, []
     places = [(place, _rounded(size / half)) for place, size in growth.most_common(_MOST_PLACES)]
-    return _rounded(net_bytes / half), [one for one in places if one[1] >= _SUSPICIOUS_BYTES]
+    return _rounded(net_bytes / half), [place for place in places if place[1] >= _SUSPICIOUS_BYTES]
 
 
 def _stop_tracing(threads_before_ns: int) -> None:

@@ -124,7 +124,9 @@ def _differ(scheduled: Trace, later: Trace) -> bool:
 
 def _calls(trace: Trace) -> list[int]:
     """For each step, a hash of its operators and their shapes, in any order."""
-    steps = sorted((one.start_ns, one.end_ns) for one in trace.events if one.kind is Kind.STEP)
+    steps = sorted(
+        (event.start_ns, event.end_ns) for event in trace.events if event.kind is Kind.STEP
+    )
     starts_ns, hashes = [start_ns for start_ns, _ in steps], [0] * len(steps)
     for event in trace.events:
         index = bisect_right(starts_ns, event.start_ns) - 1

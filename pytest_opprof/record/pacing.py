@@ -71,7 +71,7 @@ class Pacer:
         while main.stepper.done <= steps_until and elapsed_s() < _WARM_LIMIT_S:
             # Short steps need the rounds to find their batch size.
             sized = len(main.rounds) >= _WARM_ROUNDS or (main.rounds and not main.is_short)
-            warm_steps = sum(one.batch for one in main.rounds)
+            warm_steps = sum(timed_round.batch for timed_round in main.rounds)
             queued = self._workers and warm_steps < _WORKERS_WARM_STEPS
             if (
                 sized
@@ -116,7 +116,7 @@ class Pacer:
         yield from self._go_on_if_uneven()
 
     def _go_on_if_uneven(self) -> Steps[None]:
-        times_us = [one.net_us for one in self.kept()[0]]
+        times_us = [timed_round.net_us for timed_round in self.kept()[0]]
         uneven = looks_uneven(times_us) or (self.may_be_uneven and len(times_us) < _ROUNDS)
         if not uneven or median(times_us) > _SLOWEST_FOR_A_MEAN_US:
             return
@@ -134,8 +134,12 @@ class Pacer:
     def steps_until_steady(self) -> int:
         """Where the slow beginning ended, as far as the rounds show it."""
         rounds = self.timers[0].rounds
-        steady_us = median(one.net_us for one in self.kept()[0])
-        steady = (one.steps_done for one in rounds if one.net_us <= _DRIFT * steady_us)
+        steady_us = median(timed_round.net_us for timed_round in self.kept()[0])
+        steady = (
+            timed_round.steps_done
+            for timed_round in rounds
+            if timed_round.net_us <= _DRIFT * steady_us
+        )
         return next(steady, rounds[-1].steps_done)
 
     def _stopwatch(self) -> Callable[[], float]:
@@ -145,8 +149,8 @@ class Pacer:
 
 
 def _keeps_collector_busy(rounds: Sequence[Round]) -> bool:
-    own_s = _spent_s(rounds) - sum(one.full_collections_us for one in rounds) / 1e6
-    return sum(one.collections for one in rounds) > _COLLECTIONS_PER_S * own_s
+    own_s = _spent_s(rounds) - sum(timed_round.full_collections_us for timed_round in rounds) / 1e6
+    return sum(timed_round.collections for timed_round in rounds) > _COLLECTIONS_PER_S * own_s
 
 
 def _awaits_collector(timer: Timer) -> bool:
@@ -154,7 +158,7 @@ def _awaits_collector(timer: Timer) -> bool:
     rounds, spent_s = timer.rounds, _spent_s(timer.rounds)
     if not _keeps_collector_busy(rounds):
         return False
-    full = [number for number, one in enumerate(rounds) if one.full_collections_us]
+    full = [number for number, timed_round in enumerate(rounds) if timed_round.full_collections_us]
     if len(rounds) >= _MOST_COLLECTOR_ROUNDS or len(full) >= _ENOUGH_FULL_COLLECTIONS:
         return False
     if len(full) != 1:
@@ -165,12 +169,12 @@ def _awaits_collector(timer: Timer) -> bool:
 
 def _collector_share(rounds: Sequence[Round]) -> float:
     """Over whole periods. 0 also where most rounds have a full collection, and so show it."""
-    full = [number for number, one in enumerate(rounds) if one.full_collections_us]
+    full = [number for number, timed_round in enumerate(rounds) if timed_round.full_collections_us]
     periods = rounds[full[0] + 1 : full[-1] + 1] if full else []
     if not periods or len(periods) < 2 * (len(full) - 1) or not _keeps_collector_busy(rounds):
         return 0.0
-    whole_us = sum(one.net_us * one.batch for one in periods)
-    collecting_us = sum(one.full_collections_us for one in periods)
+    whole_us = sum(timed_round.net_us * timed_round.batch for timed_round in periods)
+    collecting_us = sum(timed_round.full_collections_us for timed_round in periods)
     return collecting_us / whole_us if collecting_us < whole_us else 0.0
 
 
@@ -195,7 +199,7 @@ def _enough(rounds: Sequence[Round]) -> bool:
 
 
 def _spent_s(rounds: Sequence[Round]) -> float:
-    return sum(one.cost_us for one in rounds) / 1e6
+    return sum(timed_round.cost_us for timed_round in rounds) / 1e6
 
 
 def drift(rounds: Sequence[Round]) -> float:
@@ -206,8 +210,8 @@ def drift(rounds: Sequence[Round]) -> float:
     def ratio(value: Callable[[Round], float]) -> float:
         return median(map(value, late)) / median(map(value, early))
 
-    step = ratio(lambda one: one.net_us)
-    machine = ratio(lambda one: one.probe_us)
+    step = ratio(lambda timed_round: timed_round.net_us)
+    machine = ratio(lambda timed_round: timed_round.probe_us)
     # What the probe shares is the machine's drift, not the step's.
     if all(max(change, 1 / change) > _DRIFT for change in (step, step / machine)):
         return step - 1

@@ -60,8 +60,10 @@ def fit_to_size(plan: Plan, operators: int, first_call: Trace | None) -> tuple[P
 
 def _events_per_operator(first_call: Trace | None) -> float:
     calls = events = busy_until_ns = 0
-    operators = (one for one in first_call.events if one.kind is Kind.OP) if first_call else ()
-    for event in sorted(operators, key=lambda one: one.start_ns):
+    operators = (
+        (event for event in first_call.events if event.kind is Kind.OP) if first_call else ()
+    )
+    for event in sorted(operators, key=lambda event: event.start_ns):
         calls, events = calls + (event.start_ns >= busy_until_ns), events + 1
         busy_until_ns = max(busy_until_ns, event.end_ns)
     return min(round(events / calls) if calls else 3, _MOST_EVENTS_PER_OPERATOR)
@@ -134,7 +136,7 @@ class Profiles:
         # A device that reports no blocks has not thereby allocated none.
         recording.scheduled.has_memory = bool(plan.profiler.get("profile_memory", True)) and (
             self.device.reports_memory
-            or any(one.on_device for trace in cycles for one in trace.allocations)
+            or any(block.on_device for trace in cycles for block in trace.allocations)
         )
 
     def label(self, trace: Trace) -> Trace:

@@ -54,8 +54,8 @@ class OtherThreads:
     def are_working(self) -> bool:
         """Whether there are threads that outlive a step, and that have not just slept."""
         exist = any(
-            one is not threading.current_thread() and not one.name.startswith("opprof")
-            for one in threading.enumerate()
+            thread is not threading.current_thread() and not thread.name.startswith("opprof")
+            for thread in threading.enumerate()
         )
         return exist and Clock.other_threads_ns() - self._cpu_ns > WOKE_NS
 

@@ -67,7 +67,7 @@ class TimedPasses:
 
     @property
     def complete(self) -> list[Pacer]:
-        return [one for one in self._pacers if len(one.kept()[0]) >= MIN_ROUNDS]
+        return [pacer for pacer in self._pacers if len(pacer.kept()[0]) >= MIN_ROUNDS]
 
     def run(
         self, pace: Pace, clock: Clock, device: Device, *, cold_cache: bool, workers: int
@@ -78,7 +78,7 @@ class TimedPasses:
         collector = CollectorWatch()
         timers = [
             Timer(
-                one,
+                stepper,
                 device,
                 clock,
                 collector,
@@ -86,7 +86,7 @@ class TimedPasses:
                 between_rounds=self._between_rounds,
                 ranks=self._ranks,
             )
-            for one in self._steppers
+            for stepper in self._steppers
         ]
         self._pacers.append(pacer := Pacer(timers, workers))
         pacer.may_be_uneven = uneven

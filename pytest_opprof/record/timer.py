@@ -315,10 +315,10 @@ def to_timing(rounds: Sequence[Round]) -> Timing:
             parts_us.setdefault(metric, []).append(digits(time_us))
     return Timing(
         parts_us=parts_us,
-        wall_us=[digits(one.wall_us) for one in rounds],
-        cpu_us=[digits(one.cpu_us) for one in rounds],
-        delay_us=[digits(one.delay_us) for one in rounds],
-        probes_us={PROBE: [digits(one.probe_us) for one in rounds]},
+        wall_us=[digits(timed_round.wall_us) for timed_round in rounds],
+        cpu_us=[digits(timed_round.cpu_us) for timed_round in rounds],
+        delay_us=[digits(timed_round.delay_us) for timed_round in rounds],
+        probes_us={PROBE: [digits(timed_round.probe_us) for timed_round in rounds]},
         batch=rounds[-1].batch,
         means_us=[digits(mean_us) for mean_us in _block_means_us(rounds)],
     )
@@ -326,8 +326,11 @@ def to_timing(rounds: Sequence[Round]) -> Timing:
 
 def _block_means_us(rounds: Sequence[Round]) -> Iterator[float]:
     steps, total_us = 0, 0.0
-    for one in rounds:
-        steps, total_us = steps + one.batch, total_us + one.net_us * one.batch
+    for timed_round in rounds:
+        steps, total_us = (
+            steps + timed_round.batch,
+            total_us + timed_round.net_us * timed_round.batch,
+        )
         if steps >= BLOCK_STEPS:
             yield total_us / steps
             steps, total_us = 0, 0.0

@@ -74,7 +74,7 @@ def _lock(path: Path) -> filelock.BaseFileLock:
 
 @contextmanager
 def _ticket(queue: Path, holder: str) -> Iterator[Path]:
-    last = max((int(one.name.partition("-")[0]) for one in queue.glob("*.ticket")), default=0)
+    last = max((int(path.name.partition("-")[0]) for path in queue.glob("*.ticket")), default=0)
     ticket = queue / f"{last + 1:012}-{uuid.uuid4().hex}.ticket"
     try:
         with _lock(ticket):  # before it exists, or it would look abandoned
@@ -85,7 +85,7 @@ def _ticket(queue: Path, holder: str) -> Iterator[Path]:
 
 
 def _live_tickets(queue: Path, before: Path) -> Iterator[str]:
-    for ticket in sorted(one for one in queue.glob("*.ticket") if one < before):
+    for ticket in sorted(path for path in queue.glob("*.ticket") if path < before):
         try:
             _lock(ticket).acquire(blocking=False).lock.release()
         except filelock.Timeout:

@@ -66,10 +66,12 @@ def terminal_lines(results: Sequence[Result], *, verbose: bool) -> Iterator[str]
     if len(shown) < len(found):
         yield f"... and the headroom of {len(found) - len(shown)} more (-v lists them)"
     peaks = [headroom.peaks for _, headroom in shown if headroom.peaks]
-    for origin in dict.fromkeys(one.origin for one in peaks):
-        alike = [one for one in peaks if one.origin == origin]
+    for origin in dict.fromkeys(peak.origin for peak in peaks):
+        alike = [peak for peak in peaks if peak.origin == origin]
         rates = {
-            dtype: rate / one.speed for one in alike for dtype, rate in one.flops_per_s.items()
+            dtype: rate / peaks.speed
+            for peaks in alike
+            for dtype, rate in peaks.flops_per_s.items()
         }
         yield printable(describe_peaks(Peaks(origin, rates, alike[0].bytes_per_s)))
     yield from [""] if shown else []
@@ -113,7 +115,7 @@ def describe_unmodelled(headroom: Headroom, most: int) -> str:
 
 def _details(headroom: Headroom) -> Iterator[str]:
     least_us = _LEAST_SHOWN_SHARE * (headroom.time_us or 0)
-    places = [one for one in headroom.places[:_SHOWN] if one.time_us >= least_us]
+    places = [place for place in headroom.places[:_SHOWN] if place.time_us >= least_us]
     lines = list(map(_describe_place, places))
     lines += [describe_unmodelled(headroom, _SHOWN)] if headroom.unmodelled_us else []
     for remedy in headroom.remedies[:_SHOWN]:

@@ -49,14 +49,19 @@ def collective_cells(job: Job) -> list[tuple[str, ...]]:
     """Under COLLECTIVE_TITLES."""
     return [
         (
-            str(one.calls),
-            _time(one.waiting_ns),
-            _time(one.transfer_ns),
-            str(one.last_rank),
-            "-" if one.elements is None else f"{one.elements:,}",
-            one.name + (f", {name_ranks(one.ranks)}" if len(one.ranks) < len(job.ranks) else ""),
+            str(collective_total.calls),
+            _time(collective_total.waiting_ns),
+            _time(collective_total.transfer_ns),
+            str(collective_total.last_rank),
+            "-" if collective_total.elements is None else f"{collective_total.elements:,}",
+            collective_total.name
+            + (
+                f", {name_ranks(collective_total.ranks)}"
+                if len(collective_total.ranks) < len(job.ranks)
+                else ""
+            ),
         )
-        for one in job.totals
+        for collective_total in job.totals
     ]
 
 
@@ -95,15 +100,15 @@ def job_keys(job: Job | None) -> dict[str, Any]:
         "straggler": job.straggler.number if job.straggler else None,
         "collective_times": [
             {
-                "name": one.name,
-                "elements": one.elements,
-                "ranks": one.ranks,
-                "calls": one.calls,
-                "waiting_us": _us(one.waiting_ns),
-                "transfer_us": _us(one.transfer_ns),
-                "last_rank": one.last_rank,
+                "name": collective_total.name,
+                "elements": collective_total.elements,
+                "ranks": collective_total.ranks,
+                "calls": collective_total.calls,
+                "waiting_us": _us(collective_total.waiting_ns),
+                "transfer_us": _us(collective_total.transfer_ns),
+                "last_rank": collective_total.last_rank,
             }
-            for one in job.totals
+            for collective_total in job.totals
         ],
     }
 
@@ -123,7 +128,12 @@ def zero_ns(job: Job) -> int:
 def job_timeline(job: Job) -> Trace:
     """A lane for each rank, with only its steps and its communication."""
     trace = Trace([Lane(f"rank {rank.number}", "collectives", True) for rank in job.ranks])
-    lasts = {call: last for one in job.collectives for last in [one.last] for call in one.calls}
+    lasts = {
+        call: last
+        for collective in job.collectives
+        for last in [collective.last]
+        for call in collective.calls
+    }
     for lane, rank in enumerate(job.ranks):
         spans = [(step.name, Kind.STEP, step.start_ns, step.dur_ns) for step in rank.steps]
         for call in rank.calls:

@@ -132,7 +132,9 @@ def _culprit(culprit: Culprit) -> dict[str, Any]:
         "source": culprit.row.source or None,
         "module": culprit.row.module or None,
         "library_source": culprit.row.library.source if culprit.row.library else None,
-        "path": [f"{one.function} at {one.source}" for one in culprit.row.path if one.source],
+        "path": [
+            f"{frame.function} at {frame.source}" for frame in culprit.row.path if frame.source
+        ],
         "changed_arguments": culprit.changed_arguments,
         "delta_python_calls": int(culprit.delta("python_calls")),
     }

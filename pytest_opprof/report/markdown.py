@@ -34,25 +34,33 @@ def to_markdown(results: Sequence[Result], incomplete: str | None = None) -> str
         text += "**Nothing was compared.**\n\n"
     if compared := terminal.comparisons(ordered):
         text += f"{compared[0].upper()}{compared[1:]}.\n\n"
-    failing = [one for one in ordered if one.fails]
+    failing = [result for result in ordered if result.fails]
     text += _table(failing, _MOST_CHARS // 4)
-    text += _within([_details(one) for one in failing], _MOST_CHARS // 3, "explanations")
+    text += _within([_details(result) for result in failing], _MOST_CHARS // 3, "explanations")
     warnings = [f"**Warning:** {code_span(line)}\n\n" for line in terminal.warnings(ordered)]
     text += _within(warnings, _MOST_CHARS // 40, "warnings")
 
     if inherited := [result for result in ordered if result.base_commit]:
         text += "**These had regressed on the base branch already, and do not fail:**\n\n"
         text += _within(list(map(_details, inherited)), _MOST_CHARS // 10, "explanations")
-    accepted = [one for one in ordered if one.stored and one.baseline_work and not one.fails]
+    accepted = [
+        result for result in ordered if result.stored and result.baseline_work and not result.fails
+    ]
     if accepted:
         text += f"**This update accepts:**\n\n{_table(accepted, _MOST_CHARS // 20)}"
-        text += _within([_details(one) for one in accepted], _MOST_CHARS // 10, "explanations")
-    rest = [one for one in ordered if not (one.fails or (one.stored and one.baseline_work))]
+        text += _within(
+            [_details(result) for result in accepted], _MOST_CHARS // 10, "explanations"
+        )
+    rest = [
+        result
+        for result in ordered
+        if not (result.fails or (result.stored and result.baseline_work))
+    ]
     if rest:
         remarks = [
-            f"- {code_span(one.label)}: {code_span(line)}\n"
-            for one in rest
-            for line in _remarks(one)
+            f"- {code_span(result.label)}: {code_span(line)}\n"
+            for result in rest
+            for line in _remarks(result)
         ]
         body = _table(rest, _MOST_CHARS // 8) + _within(remarks, _MOST_CHARS // 20, "notes")
         text += f"<details><summary>{terminal.counts(rest)}</summary>\n\n{body}\n</details>\n"
@@ -127,7 +135,7 @@ def _deciding_figures(result: Result) -> list[str]:
     change = format_change(now.median / was.median - 1) if now and was and exact else ""
     return [
         METRICS[name].words,
-        *(show_count(name, one) if one else "" for one in (now, was)),
+        *(show_count(name, count) if count else "" for count in (now, was)),
         change,
     ]
 

@@ -89,7 +89,9 @@ def shown_culprits(result: Result) -> int:
     """A list of what made a step slower ends before the first thing that made it faster."""
     first = result.culprits[:_SHOWN_CULPRITS]
     gains = (
-        n for n, one in enumerate(first) if n and result.slower_by_us and one.clear_delta_us < 0
+        n
+        for n, culprit in enumerate(first)
+        if n and result.slower_by_us and culprit.clear_delta_us < 0
     )
     return next(gains, len(first))
 
@@ -137,7 +139,7 @@ def _title(row: Row) -> str:
 
 def describe_place(row: Row) -> str:
     if row.python_calls:  # a function, whose module is its package
-        own = [one.source for one in row.path if not one.source.startswith(f"{row.module}/")]
+        own = [frame.source for frame in row.path if not frame.source.startswith(f"{row.module}/")]
         return " from ".join([row.source, *own[:1]]) if row.module else row.source
     if row.fused:
         return _describe_fused(row.fused)
@@ -152,7 +154,7 @@ def _describe_fused(fused: Sequence[FusedLine]) -> str:
         more = f" and {len(names) - _MOST_FUSED} more" if len(names) > _MOST_FUSED else ""
         return ", ".join(names[:_MOST_FUSED]) + more
 
-    lines, modules = some(one.source for one in fused), some(one.module for one in fused)
+    lines, modules = some(line.source for line in fused), some(line.module for line in fused)
     return " in ".join(filter(None, (lines, modules)))
 
 
@@ -198,7 +200,9 @@ _IN_PROPERTY = _IN_MESSAGE + ":,"
 
 def annotation(result: Result, test_line: int | None, root: Path, workspace: Path) -> str:
     """Sources are relative to `root`, and GitHub wants them relative to `workspace`."""
-    places = [one.new.source.rpartition(":")[::2] for one in result.culprits[:3] if one.new]
+    places = [
+        culprit.new.source.rpartition(":")[::2] for culprit in result.culprits[:3] if culprit.new
+    ]
     places.append((result.test.partition("::")[0], str(test_line or 1)))
     properties = {"title": f"{result.verdict}: {result.label}"}
     for file, line in places:

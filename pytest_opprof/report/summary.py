@@ -66,18 +66,18 @@ def to_json(summary: Summary, headroom: Headroom | None = None, job: Job | None 
             for step in summary.steps
         ],
         "kernels": [
-            {"name": one.name, "calls": one.calls, "time_us": _us(one.time_ns)}
-            | ({"collective": True} if one.name in summary.collectives else {})
-            for one in summary.kernels
+            {"name": total.name, "calls": total.calls, "time_us": _us(total.time_ns)}
+            | ({"collective": True} if total.name in summary.collectives else {})
+            for total in summary.kernels
         ],
         "operators": [
             {
-                "name": one.name,
-                "calls": one.calls,
-                "self_us": _us(one.self_ns),
-                "time_us": _us(one.total_ns),
+                "name": operator_total.name,
+                "calls": operator_total.calls,
+                "self_us": _us(operator_total.self_ns),
+                "time_us": _us(operator_total.total_ns),
             }
-            for one in summary.operators
+            for operator_total in summary.operators
         ],
         "lanes": [_lane(use) for use in _lanes(summary)],
         "findings": summary.findings,
@@ -170,22 +170,22 @@ def _lines(summary: Summary) -> Iterator[str]:
         )
     for title, rows in (("step", summary.steps), ("kernel", summary.kernels)):
         if summary.kernel_count:
-            cells = [(str(one.calls), _time(one.time_ns), one.name) for one in rows]
+            cells = [(str(total.calls), _time(total.time_ns), total.name) for total in rows]
             yield from _table(("kernels" if title == "step" else "calls", "time", title), cells)
     if summary.collectives:
         yield "The totals for kernels and busy time leave out the hcom_* collectives."
-    all_ns = sum(one.self_ns for one in summary.operators) or 1
+    all_ns = sum(operator_total.self_ns for operator_total in summary.operators) or 1
     yield from _table(
         ("calls", "own time", "share", "with inner", "operator"),
         [
             (
-                str(one.calls),
-                _time(one.self_ns),
-                f"{one.self_ns / all_ns:.0%}",
-                _time(one.total_ns),
-                one.name,
+                str(operator_total.calls),
+                _time(operator_total.self_ns),
+                f"{operator_total.self_ns / all_ns:.0%}",
+                _time(operator_total.total_ns),
+                operator_total.name,
             )
-            for one in summary.operators
+            for operator_total in summary.operators
         ],
     )
     yield from _table(_LANE_TITLES, [_lane_cells(use) for use in _lanes(summary)])

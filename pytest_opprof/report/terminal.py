@@ -45,10 +45,16 @@ class Line(NamedTuple):
 
 
 def worst_first(results: Sequence[Result]) -> list[Result]:
-    def rank(one: Result) -> tuple[object, ...]:
-        slowdown = (one.change or 0) if one.verdict == "regressed" else 0  # others' are noise
-        names = natural_order(one.test), natural_order(one.name or "")
-        return WORST_FIRST.index(one.verdict), bool(one.base_commit), one.folded, -slowdown, *names
+    def rank(result: Result) -> tuple[object, ...]:
+        slowdown = (result.change or 0) if result.verdict == "regressed" else 0  # others' are noise
+        names = natural_order(result.test), natural_order(result.name or "")
+        return (
+            WORST_FIRST.index(result.verdict),
+            bool(result.base_commit),
+            result.folded,
+            -slowdown,
+            *names,
+        )
 
     return sorted(results, key=rank)
 
@@ -62,7 +68,9 @@ def table(results: Sequence[Result], *, verbose: bool) -> Iterator[Line]:
     ordered = [result for result in worst_first(results) if verbose or not result.folded]
     quiet = [r for r in ordered if not r.fails and (r.stored or r.verdict in ("unchanged", "new"))]
     # Of results with the same notes, the first is shown however many there are.
-    noted = {id(one) for one in {tuple(r.notes): r for r in reversed(quiet) if r.notes}.values()}
+    noted = {
+        id(result) for result in {tuple(r.notes): r for r in reversed(quiet) if r.notes}.values()
+    }
     quiet = [result for result in quiet if id(result) not in noted or result.stored]
     hidden = set() if verbose else {id(result) for result in quiet[_MOST_QUIET_ROWS:]}
     shown = [result for result in ordered if id(result) not in hidden]
@@ -129,11 +137,13 @@ def describe_reference(result: Result) -> str | None:
 
 def warnings(results: Sequence[Result]) -> list[str]:
     """Each reason for which a baseline's code did not run, once, and each renamed test."""
-    reasons = Counter(one.no_source for one in results if one.no_source and not one.stored)
+    reasons = Counter(
+        result.no_source for result in results if result.no_source and not result.stored
+    )
     return [
         f"the baseline's code did not run for {plural(count, 'measurement')}: {printable(reason)}"
         for reason, count in reasons.most_common()
-    ] + [printable(f"{one.test} {one.renamed}") for one in results if one.renamed]
+    ] + [printable(f"{result.test} {result.renamed}") for result in results if result.renamed]
 
 
 def _remarks(result: Result) -> list[str]:

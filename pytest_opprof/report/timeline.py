@@ -216,13 +216,13 @@ def _gaps_ns(bubbles: list[Bubble], origin: int) -> list[tuple[int, ...]]:
     """The start, then the time by cause, in the order in which they pass."""
     return sorted(
         (
-            one.before.start_ns - one.dur_ns - origin,
-            one.host_late_ns,
-            one.other_lane_ns,
-            one.launch_gap_ns,
-            one.unknown_ns,
+            bubble.before.start_ns - bubble.dur_ns - origin,
+            bubble.host_late_ns,
+            bubble.other_lane_ns,
+            bubble.launch_gap_ns,
+            bubble.unknown_ns,
         )
-        for one in bubbles
+        for bubble in bubbles
     )
 
 

@@ -184,7 +184,9 @@ class Controller:
         self._spool.close()
 
     def _all_results(self) -> list[Result]:
-        return terminal.worst_first([one for results in self._results.values() for one in results])
+        return terminal.worst_first(
+            [result for results in self._results.values() for result in results]
+        )
 
     def _advice_on_benchmarks(self) -> str | None:
         if not (collected := self._collection.collected) or not collected.benchmarks:

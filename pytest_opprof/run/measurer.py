@@ -128,7 +128,9 @@ class Measurer:
     def forget_unfinished(self) -> None:
         """For a test that skipped: only what has its figures is judged."""
         self.opted_out = True
-        self.measured = {name: one for name, one in self.measured.items() if one.figures}
+        self.measured = {
+            name: measured for name, measured in self.measured.items() if measured.figures
+        }
 
     def _outside_compiled(self) -> Recorder | None:
         """Compiled code would guard on the recorder's state, and compile again for each phase."""

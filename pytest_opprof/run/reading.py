@@ -67,7 +67,9 @@ def from_recording(
     measured.fell_to_cpu = plan.device is None and recording.device == "cpu"
     measured.files = [file.encode(errors="replace").decode() for file in recording.explained.files]
     for python in filter(None, (recording.explained.python, recording.explained.children)):
-        measured.definitions += [one for one in python.definitions if one.filename.isprintable()]
+        measured.definitions += [
+            definition for definition in python.definitions if definition.filename.isprintable()
+        ]
     if recording.scheduled.cycles and not measured.unmeasured_reason:
         try:
             _count(measured, recording)
@@ -231,17 +233,17 @@ def _add_threads_and_heap(work: Work, recording: Recording, notes: list[str]) ->
 def _rows(times: list[PythonTime]) -> list[Row]:
     return [
         Row(
-            one.name,
-            one.calls,
-            one.time_us,
-            module=one.library,
-            source=one.source,
-            code=one.code,
-            path=tuple(Frame(*call[:2]) for call in one.callers),
-            noise_us=one.noise_us,
-            python_calls=one.python_calls,
+            function.name,
+            function.calls,
+            function.time_us,
+            module=function.library,
+            source=function.source,
+            code=function.code,
+            path=tuple(Frame(*call[:2]) for call in function.callers),
+            noise_us=function.noise_us,
+            python_calls=function.python_calls,
         )
-        for one in times
+        for function in times
     ]
 
 

@@ -41,7 +41,7 @@ def attach_baseline(
         evidence.failures.append(Failure("input", error, fails=True))
         evidence.has_other_baseline = True
         return
-    records = [one for file in stored.values() for one in file.records]
+    records = [record for file in stored.values() for record in file.records]
     namesakes = [one for one in records if record.name in (one.name, None)]
     if evidence.unmeasured_reason:  # then its device and threads are not known for sure
         evidence.has_other_baseline = bool(namesakes)
@@ -141,7 +141,9 @@ def _abandoned_device(
     record = pending.evidence.record
     if not pending.measured.fell_to_cpu or any(match.same_machine for match in matches):
         return None
-    devices = {one.conditions.device for one in namesakes if one.name == record.name} - {"cpu"}
+    devices = {
+        namesake.conditions.device for namesake in namesakes if namesake.name == record.name
+    } - {"cpu"}
     return next(filter(is_present, sorted(devices)), None)
 
 

@@ -140,13 +140,13 @@ class WorkerSession:
             self._release()
         if failures := [decision for decision in decisions if decision.result.fails]:
             assert self._outcome is not None
-            self._outcome.store_despite_failure = all(one.store for one in failures)
+            self._outcome.store_despite_failure = all(decision.store for decision in failures)
             report = show_path(self._config, self._settings.report)
             update = self._verdicts.update_command(item)
             messages = [
-                failure_message(one.result, report, update)
-                for one in failures
-                if not one.result.folded
+                failure_message(decision.result, report, update)
+                for decision in failures
+                if not decision.result.folded
             ]
             forget_stored_error(item)  # a skip, which would take the failure's place
             fail("\n".join(messages))
@@ -176,7 +176,7 @@ class WorkerSession:
             return []
         if unmeasured_reason is None:
             release_memory()
-            names = {one.measured.lock_name for one in pending}
+            names = {measurement.measured.lock_name for measurement in pending}
             self._lock.hold(names - {"cpu"} if self._settings.work_only else names, self._test)
             self._room = DeviceRoom(lambda: _give_up_fixtures(item), free_device_bytes)
             self._verdicts.attach_references(pending)
@@ -191,7 +191,7 @@ class WorkerSession:
         ]
         self._outcome = Outcome(self._test, pending[0].measured.record.environment.torch, entries)
         # Assigned, not appended to, because a rerun uses the same item.
-        properties = [pair for one in decisions for pair in junit_properties(one.result)]
+        properties = [pair for decision in decisions for pair in junit_properties(decision.result)]
         item.user_properties[:] = [
             *(pair for pair in item.user_properties if not str(pair[0]).startswith("opprof_")),
             *properties,

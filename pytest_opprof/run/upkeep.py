@@ -207,7 +207,9 @@ class _Orphan(NamedTuple):
 def point_at_orphans(
     results: Sequence[Result], store: Store, collected: Collected, config: pytest.Config
 ) -> None:
-    new = [one for one in results if one.work and one.baseline_work is None][:_MOST_RESULTS]
+    new = [result for result in results if result.work and result.baseline_work is None][
+        :_MOST_RESULTS
+    ]
     orphans = _find_orphans(store, collected, config) if new else []
     scored = [
         (_likeness(result, result.work, orphan), number, orphan)

@@ -63,7 +63,9 @@ class ControlGroup:
                     store.delete_key(f"{number - 1} {key}")
                 store.set(f"{number} complete", "")
             waited_s = self._wait(f"{number} complete", patience_s)
-            lines = dict(one.split(b" ", 1) for one in store.get(f"{number} lines").splitlines())
+            lines = dict(
+                splitline.split(b" ", 1) for splitline in store.get(f"{number} lines").splitlines()
+            )
             if missing := [rank for rank in range(self.size) if b"%d" % rank not in lines]:
                 self.watchdog.declare_dead_or(
                     f"rank {self.rank} {why_waiting}, and waited {waited_s:.0f} s for "

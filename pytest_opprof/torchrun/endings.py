@@ -38,7 +38,11 @@ def describe_ending(item: pytest.Item, error: BaseException | None) -> Ending | 
 def shared_ending(by_rank: Sequence[Ending | None]) -> BaseException | None:
     """What a rank raises when others have failed or skipped."""
     for outcome in ("failed", "skipped"):
-        endings = {rank: one for rank, one in enumerate(by_rank) if one and one.outcome == outcome}
+        endings = {
+            rank: ending
+            for rank, ending in enumerate(by_rank)
+            if ending and ending.outcome == outcome
+        }
         if not endings:
             continue
         ranks, first = name_ranks(list(endings)), next(iter(endings.values()))

@@ -42,21 +42,22 @@ class Lockstep(Ranks):
     def __init__(self, meet: Meet, steppers: Sequence[Stepper], *, back_to_back: bool) -> None:
         """Steps must be taken through `self.steppers`. `back_to_back` holds for all ranks."""
         self.steppers = [
-            _VotingStepper(one, number, self, back_to_back) for number, one in enumerate(steppers)
+            _VotingStepper(stepper, number, self, back_to_back)
+            for number, stepper in enumerate(steppers)
         ]
         self._meet = meet
         self._given_up = False
 
     def highest(self, *values: float) -> Sequence[float]:
         votes = self.vote(Vote(values=list(map(float, values))))
-        return [max(column) for column in zip(*(one.values for one in votes), strict=True)]
+        return [max(column) for column in zip(*(vote.values for vote in votes), strict=True)]
 
     def agree(self, wanted: bool = False) -> Steps[bool]:
         while True:
             votes = self.vote(Vote(values=[float(wanted)]))
-            asked = [one.stepper for one in votes if one.stepper is not None]
+            asked = [vote.stepper for vote in votes if vote.stepper is not None]
             if not asked:
-                return any(one.values[0] for one in votes)
+                return any(vote.values[0] for vote in votes)
             stepper = self.steppers[asked[0]]
             stepper.prepare_as_voted()
             yield from stepper.run()
@@ -73,11 +74,13 @@ class Lockstep(Ranks):
                 return
 
     def vote(self, own: Vote, when: str = "before") -> list[Vote]:
-        votes = self._meet(f"{when} step {sum(one.done for one in self.steppers) + 1}", own)
-        for rank, one in enumerate(votes):
-            if one.gave_up:
+        votes = self._meet(
+            f"{when} step {sum(voting_stepper.done for voting_stepper in self.steppers) + 1}", own
+        )
+        for rank, vote in enumerate(votes):
+            if vote.gave_up:
                 self._given_up = True
-                raise Unmeasurable(f"on rank {rank}, {one.gave_up}")
+                raise Unmeasurable(f"on rank {rank}, {vote.gave_up}")
         if any(one.out_of_steps for one in votes):
             raise OutOfSteps
         return votes

@@ -70,16 +70,20 @@ class Job:
                 lines = self.group.exchange(line, self._patience_s(ending), why)
             except JobLost as lost:
                 self._stop(lost)
-            messages = [msgspec.json.decode(one, type=Message) for one in lines]
-            if all(one.point == point for one in messages):
+            messages = [msgspec.json.decode(line, type=Message) for line in lines]
+            if all(message.point == point for message in messages):
                 return messages
-            if stage == min(one.stage for one in messages):
-                raise_shared(shared_ending([one.ending for one in messages]) or _parting(messages))
+            if stage == min(message.stage for message in messages):
+                raise_shared(
+                    shared_ending([message.ending for message in messages]) or _parting(messages)
+                )
 
     def end(self, point: str, stage: Stage, ending: Ending | None) -> BaseException | None:
         """Waits until the test has come this far on all ranks. Returns what went wrong on any."""
         try:
-            return shared_ending([one.ending for one in self.meet(point, None, stage, ending)])
+            return shared_ending(
+                [message.ending for message in self.meet(point, None, stage, ending)]
+            )
         except (pytest.fail.Exception, pytest.skip.Exception) as parted:
             return parted
 
@@ -102,8 +106,8 @@ class Job:
 
 def _parting(messages: list[Message]) -> BaseException:
     at: dict[str, list[int]] = {}
-    for rank, one in enumerate(messages):
-        at.setdefault(one.point, []).append(rank)
+    for rank, message in enumerate(messages):
+        at.setdefault(message.point, []).append(rank)
     places = "; ".join(f"{name_ranks(ranks)} {point}" for point, ranks in at.items())
     return shared_failure(
         f"the ranks parted ways: {places}. All must take the same measurements in the same "

@@ -117,7 +117,7 @@ class RanksPlugin:
         self.job.begin_test()
         try:
             messages = self.job.meet("at the end of the run", session.exitstatus, Stage.EXITING)
-            session.exitstatus = max(msgspec.json.decode(one.data) for one in messages)
+            session.exitstatus = max(msgspec.json.decode(message.data) for message in messages)
         except pytest.fail.Exception as lost:
             session.exitstatus = pytest.ExitCode.INTERRUPTED
             sys.stdout.flush()
@@ -138,7 +138,7 @@ class RanksPlugin:
             )
         except pytest.fail.Exception as lost:
             raise session.Interrupted(str(lost)) from None
-        first, *_ = said = [msgspec.json.decode(one.data) for one in messages]
+        first, *_ = said = [msgspec.json.decode(message.data) for message in messages]
         if others := [rank for rank, one in enumerate(said) if one != first]:
             raise pytest.UsageError(
                 f"{name_ranks(others)} collected {said[others[0]][1]}, and rank 0 {first[1]}. All "

@@ -55,7 +55,7 @@ class RankMeasurer(Measurer):
         alike = f"max_steps={plan.max_steps}, cold_cache={plan.cold_cache}, runs={runs}"
         what = f"{'speedup' if steppers[1:] else 'measurement'}{f' {name!r}' if name else ''}"
         messages = self._job.meet(f"before the {what} ({alike})", steppers[0].back_to_back)
-        back_to_back = all(msgspec.json.decode(one.data) for one in messages)
+        back_to_back = all(msgspec.json.decode(message.data) for message in messages)
         self._ranks = ranks = Lockstep(self._vote, steppers, back_to_back=back_to_back)
         self._job.in_steps = True
         repeats = self.repeats[name] = []
@@ -84,7 +84,9 @@ class RankMeasurer(Measurer):
             self.measured[name] = first
 
     def _vote(self, point: str, vote: Vote) -> list[Vote]:
-        return [msgspec.json.decode(one.data, type=Vote) for one in self._job.meet(point, vote)]
+        return [
+            msgspec.json.decode(message.data, type=Vote) for message in self._job.meet(point, vote)
+        ]
 
 
 def _has_time(measured: Measured) -> bool:
@@ -123,7 +125,9 @@ def add_ranks(pending: PendingVerdict, by_rank: Sequence[Sequence[Share]]) -> No
             return
         shares.append(share)
     firsts = [share.first for share in shares]
-    others = [RankWork([rank], one.record.work) for rank, one in enumerate(firsts) if rank]
+    others = [
+        RankWork([rank], measured.record.work) for rank, measured in enumerate(firsts) if rank
+    ]
     evidence.record = replace(evidence.record, other_ranks=others)
     evidence.notes += _further_notes(firsts)
     if evidence.record.samples:
@@ -147,11 +151,13 @@ def _add_repeats(pending: PendingVerdict, shares: Sequence[Share]) -> None:
 
 def _slowest(ranks: Sequence[Measured]) -> Timing:
     """The rounds are the slowest rank's already."""
-    samples = [one.record.samples[0] for one in ranks]
-    device_us = max((one.device_us for one in samples), key=lambda times: median(times or [0]))
-    first_call_us = max(one.first_call_us or 0 for one in samples) or None
+    samples = [measured.record.samples[0] for measured in ranks]
+    device_us = max(
+        (sample.device_us for sample in samples), key=lambda times: median(times or [0])
+    )
+    first_call_us = max(sample.first_call_us or 0 for sample in samples) or None
     parts_us = {
-        metric: max((one.parts_us.get(metric, own) for one in samples), key=median)
+        metric: max((sample.parts_us.get(metric, own) for sample in samples), key=median)
         for metric, own in samples[0].parts_us.items()
     }
     return replace(samples[0], device_us=device_us, first_call_us=first_call_us, parts_us=parts_us)
@@ -159,8 +165,8 @@ def _slowest(ranks: Sequence[Measured]) -> Timing:
 
 def _further_notes(ranks: Sequence[Measured]) -> list[str]:
     who: dict[str, list[int]] = {}
-    for rank, one in enumerate(ranks):
-        for note in one.notes:
+    for rank, measured in enumerate(ranks):
+        for note in measured.notes:
             who.setdefault(note, []).append(rank)
     return [f"on {name_ranks(found)}, {note}" for note, found in who.items() if found[0]]
 
@@ -220,18 +226,19 @@ class RankSession(WorkerSession):
         messages = self._job.meet("after the test's last line", None, Stage.JUDGING, ending)
         self._job.in_steps = False
         own = [
-            Share(one, measurer.repeats.get(name, [])) for name, one in measurer.measured.items()
+            Share(measured, measurer.repeats.get(name, []))
+            for name, measured in measurer.measured.items()
         ]
         gathered = self._job.gather(msgspec.msgpack.encode(own))
         self._shares = [msgspec.msgpack.decode(one, type=list[Share]) for one in gathered]
-        return shared_ending([one.ending for one in messages])
+        return shared_ending([message.ending for message in messages])
 
     def _new_measurer(self) -> RankMeasurer:
         return RankMeasurer(self._test, self, self._settings, self._job)
 
     def _gather_evidence(self, pending: list[PendingVerdict]) -> None:
-        for one in pending:
-            add_ranks(one, self._shares)
+        for measurement in pending:
+            add_ranks(measurement, self._shares)
 
     def _decide(self, pending: PendingVerdict, others: list[PendingVerdict]) -> Decision:
         evidence = pending.evidence

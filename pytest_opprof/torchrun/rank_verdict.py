@@ -42,7 +42,7 @@ def decide_for_ranks(evidence: Evidence, rules: Rules) -> tuple[Decision, int]:
     for ranks in _alike(groups, baseline):
         slowest = max(ranks, key=growth_us.__getitem__)
         decided.append(_Decided(decide(_as_seen_by(slowest, evidence), rules), ranks, slowest))
-    worst = min(decided, key=lambda one: _badness(one, growth_us))
+    worst = min(decided, key=lambda decided: _badness(decided, growth_us))
     result, shown = worst.decision.result, worst.ranks[0]
     result.processes = size
     if result.metric in COUNTS:
@@ -60,7 +60,7 @@ def decide_for_ranks(evidence: Evidence, rules: Rules) -> tuple[Decision, int]:
 
 def _to_store(record: Record, decisions: list[Decision], result: Result) -> Record | None:
     """All ranks, if any has changed and none is over its budget."""
-    storing = next((one for one in decisions if one.store), None)
+    storing = next((decision for decision in decisions if decision.store), None)
     if not (storing and storing.store) or any(d.result.fails and not d.store for d in decisions):
         return None
     result.fails |= storing.result.fails
@@ -69,7 +69,9 @@ def _to_store(record: Record, decisions: list[Decision], result: Result) -> Reco
 
 def equal_ranks_once(record: Record, rules: Rules) -> Record:
     groups = _equal_ranks(record, rules)[1:]
-    return replace(record, other_ranks=[RankWork(one, record.work_of(one[0])) for one in groups])
+    return replace(
+        record, other_ranks=[RankWork(group, record.work_of(group[0])) for group in groups]
+    )
 
 
 def _equal_ranks(record: Record, rules: Rules) -> list[list[int]]:
@@ -77,7 +79,7 @@ def _equal_ranks(record: Record, rules: Rules) -> list[list[int]]:
     groups: list[list[int]] = []
     for rank in range(record.conditions.ranks):
         work = record.work_of(rank)
-        equal = (one for one in groups if _equal(record.work_of(one[0]), work, slack))
+        equal = (group for group in groups if _equal(record.work_of(group[0]), work, slack))
         if group := next(equal, None):
             group.append(rank)
         else:
@@ -114,13 +116,13 @@ def _as_seen_by(rank: int, evidence: Evidence) -> Evidence:
     return replace(evidence, record=replace(record, work=record.work_of(rank)), baseline=baseline)
 
 
-def _badness(one: _Decided, growth_us: Sequence[float]) -> tuple[float, ...]:
+def _badness(decided: _Decided, growth_us: Sequence[float]) -> tuple[float, ...]:
     """The worst is the lowest. Times break a tie only where a time is the trouble."""
-    result = one.decision.result
+    result = decided.decision.result
     metric = METRICS.get(result.metric or "")
-    lateness_us = growth_us[one.slowest] if _excess_us(result) else 0
+    lateness_us = growth_us[decided.slowest] if _excess_us(result) else 0
     order = WORST_FIRST.index(result.verdict), metric.rank if metric else 0
-    return not result.fails, *order, -lateness_us, one.ranks[0]
+    return not result.fails, *order, -lateness_us, decided.ranks[0]
 
 
 def _own_us(work: Work) -> float:

@@ -48,9 +48,9 @@ def count_lost_in_steps(trace: Trace) -> int:
     lost = 0
     by_calls: dict[int, list[int]] = defaultdict(list)
     for step in (event for event in trace.events if event.kind is Kind.STEP):
-        own = [one for one in host if step.start_ns <= one.start_ns <= step.end_ns]
-        kernels = sum(answers[number] for number in {one.correlation for one in own})
+        own = [event for event in host if step.start_ns <= event.start_ns <= step.end_ns]
+        kernels = sum(answers[number] for number in {event.correlation for event in own})
         lost += count_lost(own, device)
-        by_calls[sum(one.kind is Kind.OP for one in own)].append(kernels)
+        by_calls[sum(event.kind is Kind.OP for event in own)].append(kernels)
     short = sum(max(steps) - kernels for steps in by_calls.values() for kernels in steps)
     return max(lost, short, not device)

@@ -24,7 +24,7 @@ def join(cycles: Sequence[Trace]) -> Trace:
     for cycle in cycles:
         lanes = [index.setdefault(lane, len(index)) for lane in cycle.lanes]
         whole.events += [replace(event, lane=lanes[event.lane]) for event in cycle.events]
-        whole.allocations += [replace(one, lane=lanes[one.lane]) for one in cycle.allocations]
+        whole.allocations += [replace(block, lane=lanes[block.lane]) for block in cycle.allocations]
     whole.lanes = list(index)
     return whole
 

@@ -91,7 +91,9 @@ class Bisection:
         self._graph = read_graph(clone, good, bad)
         if len(self._graph.path(good, bad)) < 2:
             raise BadInput(_why_no_path(clone, refs, good, bad))
-        if flag := next((one for one in arguments if one.startswith(_OURS_TO_SET)), None):
+        if flag := next(
+            (argument for argument in arguments if argument.startswith(_OURS_TO_SET)), None
+        ):
             raise BadInput(f"bisect chooses both sides of each run itself; drop {flag}")
         self._arguments = arguments
         self._copied = [_below(top, path) for path in copied]
@@ -121,7 +123,7 @@ class Bisection:
         if not findings.regressed and git(self._top, "status", "--porcelain", "-uno"):
             findings.notes.append("your uncommitted changes were not measured")
         order = {commit: place for place, commit in enumerate(self._graph.parents)}
-        findings.culprits.sort(key=lambda one: order[one.commit])
+        findings.culprits.sort(key=lambda culprit: order[culprit.commit])
         self._journal.discard()
         return findings
 
@@ -130,7 +132,7 @@ class Bisection:
         self._say(f"{self._runs_done:3}  {describe_question(question, self.subject)}: ")
         took = "earlier"
         if (answer := self._journal.find(question)) is None:
-            longest_s = max((one.took_s for one in self._journal.answers.values()), default=0)
+            longest_s = max((answer.took_s for answer in self._journal.answers.values()), default=0)
             limit_s = max(_LEAST_LIMIT_S, _LIMIT_PER_LONGEST_RUN * longest_s)
             answer = runs.answer(question, limit_s if longest_s else math.inf)
             took = f"{answer.took_s:.0f} s"
@@ -138,7 +140,9 @@ class Bisection:
                 self._journal.keep(question, answer)
             except OSError as error:
                 took += f"; not kept for resuming: {error.strerror}"
-        grown = (name for one in answer.readings for name in one.grown if name in one.counts)
+        grown = (
+            name for reading in answer.readings for name in reading.grown if name in reading.counts
+        )
         self._followed = self._followed or next(grown, None)
         self._say(f"{describe_answer(question, answer, self._followed)} ({took})\n")
         return answer

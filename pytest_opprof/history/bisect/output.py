@@ -27,11 +27,11 @@ def describe_question(question: Question, subject: Subject) -> str:
 
 def describe_answer(question: Question, answer: Answer, followed: str | None) -> str:
     """`followed` is the count that the search is most likely steering by."""
-    readings = [one for one in answer.readings if one.counts]
+    readings = [reading for reading in answer.readings if reading.counts]
     if not readings:
         return printable(f"does not run: {answer.trouble or 'it lacks the measurement'}")
     if len(readings) > 1:
-        regressed = sum(bool(one.grown) for one in readings)
+        regressed = sum(bool(reading.grown) for reading in readings)
         count = plural(len(readings), "measurement")
         return f"{regressed} of {count} regressed" if question.effort == "verdict" else count
     (reading,) = readings
@@ -55,9 +55,9 @@ def _lines(findings: Findings, subject: Subject) -> Iterator[str]:
         yield f"culprit: {commit[:10]} {subject(commit)}"
         if merge := culprits[0].merged_by:
             yield f"  merged by {merge[:10]} {subject(merge)}"
-        for one in culprits:
-            yield f"  {one.reading.key}, against the parent {one.parent[:10]}:"
-            yield from (f"    {line}" for line in one.reading.lines)
+        for culprit in culprits:
+            yield f"  {culprit.reading.key}, against the parent {culprit.parent[:10]}:"
+            yield from (f"    {line}" for line in culprit.reading.lines)
         yield ""
     for part in findings.unresolved:
         yield _describe_unresolved(part, findings)
@@ -77,7 +77,7 @@ def _describe_unresolved(part: Unresolved, findings: Findings) -> str:
     change = _describe_change(part.metric, part.change)
     if part.kind == "skipped":
         return f"{part.key}: {change} came with one of these, of which only the last runs:"
-    besides = any(one.reading.key == part.key for one in findings.culprits)
+    besides = any(culprit.reading.key == part.key for culprit in findings.culprits)
     return (
         f"gradual: {part.key}: {'a further ' * besides}{change} from {part.old[:10]} to "
         f"{part.new[:10]}, and no {'other ' * besides}commit exceeds the tolerance by itself"
@@ -91,28 +91,28 @@ def _describe_change(metric: str, change: float | None) -> str:
 def to_json(findings: Findings, subject: Subject) -> bytes:
     culprits = [
         {
-            "commit": one.commit,
-            "subject": subject(one.commit),
-            "parent": one.parent,
-            "merged_by": one.merged_by,
-            **one.reading.key._asdict(),
-            "metric": one.metric,
-            "change": one.reading.change(one.metric),
-            "op": one.reading.op,
-            "source": one.reading.source,
-            "explanation": one.reading.lines,
+            "commit": culprit.commit,
+            "subject": subject(culprit.commit),
+            "parent": culprit.parent,
+            "merged_by": culprit.merged_by,
+            **culprit.reading.key._asdict(),
+            "metric": culprit.metric,
+            "change": culprit.reading.change(culprit.metric),
+            "op": culprit.reading.op,
+            "source": culprit.reading.source,
+            "explanation": culprit.reading.lines,
         }
-        for one in findings.culprits
+        for culprit in findings.culprits
     ]
     unresolved = [
         {
-            "kind": one.kind,
-            **one.key._asdict(),
-            "metric": one.metric,
-            "change": one.change,
-            "candidates": one.candidates,
+            "kind": unresolved.kind,
+            **unresolved.key._asdict(),
+            "metric": unresolved.metric,
+            "change": unresolved.change,
+            "candidates": unresolved.candidates,
         }
-        for one in findings.unresolved
+        for unresolved in findings.unresolved
     ]
     document = {
         "format": 1,

@@ -69,7 +69,7 @@ class Answer(Struct, kw_only=True):
     took_s: float = 0.0
 
     def about(self, key: Key) -> Reading | None:
-        return next((one for one in self.readings if one.key == key), None)
+        return next((reading for reading in self.readings if reading.key == key), None)
 
 
 def read_result(result: Result) -> Reading:

@@ -151,10 +151,10 @@ class Search:
         findings = self._findings
         if not any(one.grown for one in readings):  # "no regression" would rest on the unclear
             readings = self._settle(findings.good, findings.bad, readings)
-        for one in readings:
-            if one.verdict in ("inconclusive", "over_budget") and not one.grown:
-                findings.notes.append(f"{one.key}: {one.lines[0]}")
-                findings.unjudged += one.verdict == "inconclusive"
+        for reading in readings:
+            if reading.verdict in ("inconclusive", "over_budget") and not reading.grown:
+                findings.notes.append(f"{reading.key}: {reading.lines[0]}")
+                findings.unjudged += reading.verdict == "inconclusive"
         regressed = [one for one in readings if one.grown]
         self._regressed = [one.key for one in regressed]
         targets = [(choose_target(one, metric), one) for one in regressed for metric in one.grown]
@@ -165,10 +165,14 @@ class Search:
 
     def _settle(self, old: str, new: str, readings: list[Reading]) -> list[Reading]:
         """Gives those that were too noisy to judge a second run."""
-        unclear = [one.key for one in readings if one.verdict == "inconclusive"]
+        unclear = [reading.key for reading in readings if reading.verdict == "inconclusive"]
         again = self.ask("verdict", old, new, unclear) if unclear else Answer()
-        seconds = {one.key: one for one in again.readings if one.key in unclear and one.compared}
-        return [seconds.get(one.key, one) for one in readings]
+        seconds = {
+            reading.key: reading
+            for reading in again.readings
+            if reading.key in unclear and reading.compared
+        }
+        return [seconds.get(reading.key, reading) for reading in readings]
 
     def _explain(self, target: Target, ends: Reading) -> None:
         findings, graph = self._findings, self._graph
@@ -210,8 +214,8 @@ class Search:
         judged: set[int] = set()
         acquitted = 0
         while acquitted < _MOST_ACQUITTED:
-            rises = (one for one in levels.rises() if one.high not in judged)
-            rise = max(rises, key=lambda one: one.size, default=None)
+            rises = (rise for rise in levels.rises() if rise.high not in judged)
+            rise = max(rises, key=lambda rise: rise.size, default=None)
             if rise is None:
                 break
             rest = levels.rise(0, len(path) - 1).size - self._explained(target, inside)
@@ -235,7 +239,7 @@ class Search:
         """Whether it regressed. Any commits between the step's ends do not run."""
         old, new = step[0], step[-1]
         brought = self._graph.brought_in(old, new)
-        tips = [one for one in self._graph.parents[new] if one not in step]
+        tips = [parent for parent in self._graph.parents[new] if parent not in step]
         if len(step) == 2 and tips:
             for tip in tips:
                 self._enter(target, self._graph.branch(tip, brought & among), brought & among, new)
@@ -246,9 +250,9 @@ class Search:
         if (old, new) not in self._trials:
             answer = self.ask("verdict", old, new, self._regressed)
             self._trials[old, new] = self._settle(old, new, answer.readings)
-            for one in self._trials[old, new]:
-                if one.grown and one.key in self._regressed:
-                    self._blame(step, one, merge)
+            for reading in self._trials[old, new]:
+                if reading.grown and reading.key in self._regressed:
+                    self._blame(step, reading, merge)
         return self._blamed(target, {new})
 
     def _enter(self, target: Target, branch: list[str], among: set[str], merge: str) -> None:
@@ -295,7 +299,9 @@ class Search:
         ]
 
     def _blamed(self, target: Target, among: set[str] | None = None) -> bool:
-        return any(target.rise(one) > target.least for one in self._convictions(target, among))
+        return any(
+            target.rise(reading) > target.least for reading in self._convictions(target, among)
+        )
 
     def _explained(self, target: Target, among: set[str] | None = None) -> float:
         return sum(map(target.rise, self._convictions(target, among)))
@@ -307,19 +313,27 @@ def bisect(graph: CommitGraph, good: str, bad: str, ask: Ask) -> Findings:
     ends = ask(Question("verdict", good, bad))
     searches = [Search(graph, ask, findings, ends.rootdir, ())]
     readings = [ends.readings]
-    if lacking := [one.key for one in ends.readings if one.counts and not one.compared]:
+    if lacking := [
+        reading.key for reading in ends.readings if reading.counts and not reading.compared
+    ]:
         # Today's file serves on every commit, or a later edit of the test would be blamed.
         files = {normpath(f"{ends.rootdir}/{key.test.partition('::')[0]}") for key in lacking}
         searches.append(Search(graph, ask, findings, ends.rootdir, tuple(sorted(files))))
         again = searches[1].ask("verdict", good, bad, lacking)
         readings = [
-            [one for one in ends.readings if not (one.key in lacking and again.about(one.key))],
-            [one for one in again.readings if one.key in lacking],
+            [
+                reading
+                for reading in ends.readings
+                if not (reading.key in lacking and again.about(reading.key))
+            ],
+            [reading for reading in again.readings if reading.key in lacking],
         ]
-        if any(one.compared for one in readings[1]):
+        if any(reading.compared for reading in readings[1]):
             findings.notes.append(f"today's {', '.join(sorted(files))} ran on the older commits")
-    everything = [one for some in readings for one in some]
-    unusable = [f"{one.key}: {one.lines[0]}" for one in everything if not one.compared]
+    everything = [reading for some in readings for reading in some]
+    unusable = [
+        f"{reading.key}: {reading.lines[0]}" for reading in everything if not reading.compared
+    ]
     findings.measurements, findings.unjudged = len(everything), len(unusable)
     if len(unusable) == len(everything):
         why = unusable[0] if unusable else f"at {bad[:10]}, {ends.trouble or 'no test measured'}"
@@ -329,10 +343,12 @@ def bisect(graph: CommitGraph, good: str, bad: str, ask: Ask) -> Findings:
             "bring today's tests and their helpers along with --copy=PATH"
         )
     findings.notes += [f"not compared: {line}" for line in unusable]
-    if ends.trouble and not any(one.grown or one.verdict == "over_budget" for one in everything):
+    if ends.trouble and not any(
+        reading.grown or reading.verdict == "over_budget" for reading in everything
+    ):
         findings.notes.append(f"pytest also reported, at {bad[:10]}: {ends.trouble}")
     for search, some in zip(searches, readings, strict=True):
-        search.explain([one for one in some if one.compared])
+        search.explain([reading for reading in some if reading.compared])
     if not findings.regressed and findings.unjudged == findings.measurements:
         raise BadInput(
             "no measurement could be judged. Try a quieter machine, or more pairs with "

@@ -37,8 +37,22 @@ class _Redirect:
     ) -> machinery.ModuleSpec | None:
         if "." in name and name.partition(".")[0] not in self._redirected:
             return None
-        finders = (one for one in sys.meta_path if one is not self and hasattr(one, "find_spec"))
-        spec = next(filter(None, (one.find_spec(name, path, target) for one in finders)), None)
+        finders = (
+            meta_path_finder_protocol
+            for meta_path_finder_protocol in sys.meta_path
+            if meta_path_finder_protocol is not self
+            and hasattr(meta_path_finder_protocol, "find_spec")
+        )
+        spec = next(
+            filter(
+                None,
+                (
+                    meta_path_finder_protocol.find_spec(name, path, target)
+                    for meta_path_finder_protocol in finders
+                ),
+            ),
+            None,
+        )
         if spec is None or not (spec.has_location and spec.origin):
             if spec and (folders := list(spec.submodule_search_locations or ())):
                 self._redirected.add(name)  # a namespace package, which may span both

@@ -108,14 +108,14 @@ class Accelerator(Device):
         if (
             work - between_steps
             or any(starts_kernel(event) and in_step(event.start_ns) for event in launches)
-            or any(one.on_device and in_step(one.at_ns) for one in trace.allocations)
+            or any(block.on_device and in_step(block.at_ns) for block in trace.allocations)
         ):
             return True
         return not work and self._cannot_tell(trace)
 
     def _cannot_tell(self, trace: Trace) -> bool:
         """Called on a trace with no sign of the device. False if it is sure to have been idle."""
-        if any(not one.on_device for one in trace.allocations):
+        if any(not block.on_device for block in trace.allocations):
             return False
         raise Unmeasurable(
             f"the profiler recorded nothing from {self.type}, which this process uses; for a CPU "

@@ -58,7 +58,7 @@ def _tensor(name: str, tensor: torch.Tensor, *, is_convolution: bool) -> list[tu
 
 def _layout(tensor: torch.Tensor) -> str:
     formats = (torch.channels_last, torch.channels_last_3d)
-    if any(tensor.is_contiguous(memory_format=one) for one in formats):
+    if any(tensor.is_contiguous(memory_format=memory_format) for memory_format in formats):
         return "channels_last"
     if 0 in (strides := tensor.stride()):
         return "expanded"

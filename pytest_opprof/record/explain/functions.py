@@ -56,14 +56,16 @@ def profile_functions(stepper: Stepper, steps: int, code: UserCode) -> Steps[Pyt
         functions.append(
             fewest._replace(time_us=max(0.1, round(times_us[0], 1)), noise_us=noise_us)
         )
-    slowest = sorted(functions, key=lambda one: -one.time_us)[:BUSIEST_FUNCTIONS]
-    busiest = sorted(functions, key=lambda one: (-one.python_calls, one.name))[:BUSIEST_FUNCTIONS]
+    slowest = sorted(functions, key=lambda function: -function.time_us)[:BUSIEST_FUNCTIONS]
+    busiest = sorted(functions, key=lambda function: (-function.python_calls, function.name))[
+        :BUSIEST_FUNCTIONS
+    ]
     return PythonProfile(
         list(dict.fromkeys(slowest + busiest)),
         min(graph.python_calls for graph in graphs),
         round(min(steps_us), 1),
-        {file for graph in graphs for one in graph.entries if (file := _file(one))},
-        {one for graph in graphs for one in graph.definitions()},
+        {file for graph in graphs for entry in graph.entries if (file := _file(entry))},
+        {definition for graph in graphs for definition in graph.definitions()},
     )
 
 
@@ -86,9 +88,9 @@ class _CallGraph:
         self.entries: dict[_Code, Any] = {entry.code: entry for entry in entries}
         self._code = code
         self._blamable = {
-            one
-            for one in self.entries
-            if not isinstance(one, str) and code.can_be_blamed(one.co_filename)
+            own_code
+            for own_code in self.entries
+            if not isinstance(own_code, str) and code.can_be_blamed(own_code.co_filename)
         }
         self._callers: dict[_Code, Counter[_Code]] = defaultdict(Counter)
         self._asked_us: dict[_Code, dict[_Code, float]] = defaultdict(dict)  # by callee, caller
@@ -98,18 +100,21 @@ class _CallGraph:
                 self._callers[call.code][entry.code] += call.callcount
                 self._asked_us[call.code][entry.code] = call.totaltime
         self._counted = [
-            one
-            for one in self.entries
-            if not isinstance(one, str) and code.owner(one.co_filename) is not Owner.HARNESS
+            own_code
+            for own_code in self.entries
+            if not isinstance(own_code, str)
+            and code.owner(own_code.co_filename) is not Owner.HARNESS
         ]
-        self.python_calls: int = sum(self.entries[one].callcount for one in self._counted)
+        self.python_calls: int = sum(self.entries[own_code].callcount for own_code in self._counted)
 
     def definitions(self) -> set[Definition]:
         return {
             Definition(
-                function_name(one), self._call(one).source.rpartition(":")[0], one.co_filename
+                function_name(own_code),
+                self._call(own_code).source.rpartition(":")[0],
+                own_code.co_filename,
             )
-            for one in self._blamable
+            for own_code in self._blamable
         }
 
     def functions(self) -> dict[tuple[str, str], PythonTime]:
@@ -117,7 +122,7 @@ class _CallGraph:
         leading = self._leading_to_blamable_or_operator()
         times: dict[tuple[str, str], PythonTime] = {}
         # A function comes before the comprehensions inside it, and so lends them its line.
-        for own in sorted(self._counted, key=lambda one: len(one.co_qualname)):
+        for own in sorted(self._counted, key=lambda own_code: len(own_code.co_qualname)):
             if own not in leading:
                 continue
             entry = self.entries[own]
@@ -179,7 +184,9 @@ class _CallGraph:
         return caller if is_costlier and matters else None
 
     def _leading_to_blamable_or_operator(self) -> set[_Code]:
-        operators = (one for one in self.entries if isinstance(one, str) and _is_operator(one))
+        operators = (
+            entry for entry in self.entries if isinstance(entry, str) and _is_operator(entry)
+        )
         pending: list[_Code] = [*self._blamable, *operators]
         found = set(pending)
         while pending:

@@ -22,22 +22,24 @@ _MOST_LEVELS = 5  # each is a pass over all objects, of about 20 ms
 
 def find_holders(stepper: Stepper, steps: int, code: UserCode) -> Steps[list[str]]:
     """Follows the tensors that outlive that many steps, and the containers that grow in them."""
-    sizes = {id(one): _size(one) for one in _candidates()}
+    sizes = {id(candidate): _size(candidate) for candidate in _candidates()}
     for _ in range(steps):
         yield from stepper.step()
-    born = {id(one) for one in _candidates() if id(one) not in sizes}
+    born = {id(candidate) for candidate in _candidates() if id(candidate) not in sizes}
     grown = {
-        id(one): _size(one) for one in _candidates() if _size(one) > sizes.get(id(one), 1 << 60)
+        id(candidate): _size(candidate)
+        for candidate in _candidates()
+        if _size(candidate) > sizes.get(id(candidate), 1 << 60)
     }
     for _ in range(steps):
         yield from stepper.step()
     leaks = [
-        one
-        for one in _candidates()
-        if (issubclass(type(one), torch.Tensor) and id(one) in born)
-        or _size(one) > grown.get(id(one), 1 << 60)
+        candidate
+        for candidate in _candidates()
+        if (issubclass(type(candidate), torch.Tensor) and id(candidate) in born)
+        or _size(candidate) > grown.get(id(candidate), 1 << 60)
     ]
-    leaks.sort(key=lambda one: -_size_bytes(one))
+    leaks.sort(key=lambda leak: -_size_bytes(leak))
     del leaks[_MOST_LEAKS:]
     names = Counter(name for n in range(len(leaks)) for name in _names(leaks, n, code))
     return [name for name, _ in names.most_common(1)]
@@ -46,7 +48,11 @@ def find_holders(stepper: Stepper, steps: int, code: UserCode) -> Steps[list[str
 def _candidates() -> Iterator[object]:
     gc.collect()
     # By type(), since isinstance would wake lazy proxies.
-    return (one for one in gc.get_objects() if issubclass(type(one), (*_CONTAINERS, torch.Tensor)))
+    return (
+        get_object
+        for get_object in gc.get_objects()
+        if issubclass(type(get_object), (*_CONTAINERS, torch.Tensor))
+    )
 
 
 def _size(one: object) -> int:
@@ -61,7 +67,11 @@ def _size_bytes(one: object) -> int:
 def _names(leaks: list[object], number: int, code: UserCode) -> list[str]:
     """The nearest attributes or variables from which the leak can be reached."""
     level, ours = [leaks[number]], {id(leaks)}
-    modules = {id(vars(one)): one for one in list(sys.modules.values()) if type(one) is ModuleType}
+    modules = {
+        id(vars(module_type)): module_type
+        for module_type in list(sys.modules.values())
+        if type(module_type) is ModuleType
+    }
     keys: dict[int, str] = {}  # for a dict, the key under which it leads to the leak
     for _ in range(_MOST_LEVELS):
         ours |= {id(level), *(ids := set(map(id, level)))}

@@ -39,8 +39,10 @@ def free_sent_blocks(trace: Trace) -> None:
     if not calls:
         return
     trace.events = [event for event in trace.events if not event.name.startswith(_PREFIX)]
-    own_lanes = {one.lane for one in trace.events if one.kind is Kind.STEP}
-    gloo_lanes = {one.lane for one in trace.events if one.name.startswith("gloo:")} - own_lanes
+    own_lanes = {event.lane for event in trace.events if event.kind is Kind.STEP}
+    gloo_lanes = {
+        event.lane for event in trace.events if event.name.startswith("gloo:")
+    } - own_lanes
     moments: list[Allocation | Event] = [*trace.allocations, *calls]
     moments.sort(key=lambda one: one.end_ns if isinstance(one, Event) else one.at_ns)
     live: dict[int, Allocation] = {}
@@ -114,13 +116,17 @@ def marking_collectives() -> Iterator[None]:
 
 
 def _mark(kind: str, operator: Any, keys: Any, *args: Any) -> Any:
-    boxed = next(one for one in args if isinstance(one, torch.ScriptObject))
-    group, sides = dist.ProcessGroup.unbox(boxed), [list(_tensors(one)) for one in args]
+    boxed = next(
+        script_object for script_object in args if isinstance(script_object, torch.ScriptObject)
+    )
+    group, sides = dist.ProcessGroup.unbox(boxed), [list(_tensors(arg)) for arg in args]
     # The larger side, as nccl-tests has it: all that is gathered, or all that is scattered.
-    size_bytes = max(sum(one.nbytes for one in side) for side in sides) * (kind != "barrier")
+    size_bytes = max(sum(tensor.nbytes for tensor in side) for side in sides) * (kind != "barrier")
     with record_function(CollectiveMark(kind, group.size(), size_bytes).label):
         pass
-    on_cpu = [one.untyped_storage().data_ptr() for side in sides for one in side if one.is_cpu]
+    on_cpu = [
+        tensor.untyped_storage().data_ptr() for side in sides for tensor in side if tensor.is_cpu
+    ]
     has_threads = on_cpu and process_group_backend() != "fake"
     with record_function(sent_label(on_cpu)) if has_threads else nullcontext():
         return operator.redispatch(keys & _BACKENDS, *args)

@@ -86,7 +86,11 @@ def visible_custom_ops() -> Iterator[None]:
     """A newer torch calls custom operators by a short cut that the profiler does not see."""
     defined = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
     operators: list[Any] = [getattr(one, "_opoverload", None) for one in defined.values()]
-    hidden = [one for one in operators if getattr(one, "_is_pyobj_dispatcher_enabled", bool)()]
+    hidden = [
+        operator
+        for operator in operators
+        if getattr(operator, "_is_pyobj_dispatcher_enabled", bool)()
+    ]
     for operator in hidden:
         operator._enable_pyobj_dispatch(False)
     try:

@@ -85,7 +85,7 @@ def compiled_regions(trace: Trace) -> list[Event]:
 
 
 def records_that_ran(traces: Iterable[Trace]) -> list[Any]:
-    ids = {labels.compile_id(one.name) for trace in traces for one in compiled_regions(trace)}
+    ids = {labels.compile_id(event.name) for trace in traces for event in compiled_regions(trace)}
     return [record for key, found in records_by_id().items() if key in ids for record in found]
 
 
@@ -189,7 +189,11 @@ class CompileClock:
 
 def add_up(compilations: Sequence[Any]) -> CompileTime | None:
     def total(*fields: str) -> int:
-        return sum(getattr(one, field, None) or 0 for one in compilations for field in fields)
+        return sum(
+            getattr(compilation, field, None) or 0
+            for compilation in compilations
+            for field in fields
+        )
 
     # Each of torch's times includes the next. A backward graph is compiled later, without Dynamo.
     backward_us = total("backward_cumulative_compile_time_us")

@@ -71,7 +71,7 @@ class VisibleKernels(ExitStack):
     def _packaged_models(self) -> Iterator[tuple[object, str, str]]:
         """Every way of loading what AOTInductor built ends in one of these classes."""
         members = vars(torch._C._aoti).values() if hasattr(torch._C, "_aoti") else ()
-        for runner in self._unseen([one for one in members if isinstance(one, type)]):
+        for runner in self._unseen([member for member in members if isinstance(member, type)]):
             for method in vars(runner).keys() & {"run", "boxed_run"}:
                 yield runner, method, labels.PACKAGED_MODEL
 
@@ -83,7 +83,7 @@ class VisibleKernels(ExitStack):
 
 def _in_range(label: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        tensors = [one for one in args if isinstance(one, torch.Tensor)]
+        tensors = [tensor for tensor in args if isinstance(tensor, torch.Tensor)]
         # Unlike record_function, this makes an operator's range, with the tensors' shapes.
         with torch._C._profiler._RecordFunctionFast(label, tensors):
             return function(*args, **kwargs)

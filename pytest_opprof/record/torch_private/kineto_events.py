@@ -114,15 +114,15 @@ def _add_addresses(trace: Trace, pending: list[Any]) -> None:
             pending += node.children
     live: set[int] = set()
     kept = []
-    for one in sorted(trace.allocations, key=lambda allocation: allocation.at_ns):
-        one.address = (addresses.get((one.at_ns, one.size_bytes)) or [0]).pop()
-        if one.size_bytes > 0:
-            live.add(one.address)
-        elif one.address in live:
-            live.remove(one.address)
-        elif one.address and not one.on_device:
+    for block in sorted(trace.allocations, key=lambda allocation: allocation.at_ns):
+        block.address = (addresses.get((block.at_ns, block.size_bytes)) or [0]).pop()
+        if block.size_bytes > 0:
+            live.add(block.address)
+        elif block.address in live:
+            live.remove(block.address)
+        elif block.address and not block.on_device:
             continue
-        kept.append(one)
+        kept.append(block)
     trace.allocations = kept
 
 

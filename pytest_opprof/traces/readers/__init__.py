@@ -39,7 +39,14 @@ def _read(path: Path, chunks: Iterator[bytes], lanes: Sequence[str]) -> Trace:
     else:
         found = collect_rows(RowStream(chunks))
         found.path = path
-        dialect = next((one for one in (ascend, pypto, kineto) if one.recognises(found)), None)
+        dialect = next(
+            (
+                module_type
+                for module_type in (ascend, pypto, kineto)
+                if module_type.recognises(found)
+            ),
+            None,
+        )
         if dialect is None and not lanes and xprof.recognises(found):
             dialect = xprof
         if dialect is None:

@@ -63,8 +63,8 @@ def _parse(*texts: bytes) -> Inputs | None:
             return None
         if not all(map(_is_shape, shapes)):
             return None
-        dtypes = ["" if one in _NOT_TENSORS else str(one) for one in dtypes]
-        values = [_scalar(one) for one in scalars]
+        dtypes = ["" if dtype in _NOT_TENSORS else str(dtype) for dtype in dtypes]
+        values = [_scalar(scalar) for scalar in scalars]
     except (ValueError, AttributeError, RecursionError):
         return None
     missing = len(shapes)
@@ -98,11 +98,11 @@ _OPERATOR = re.compile(r"^(?!opprof::).*::|Backward|^(triton|cpp)_|^Compiled|^To
 def find_regions(trace: Trace) -> None:
     """A label is what neither looks like an operator nor lies inside one."""
     operators = [event for event in trace.events if event.kind is Kind.OP]
-    doubtful = {name for name in {one.name for one in operators} if not _OPERATOR.search(name)}
+    doubtful = {name for name in {event.name for event in operators} if not _OPERATOR.search(name)}
     if not doubtful:
         return
     busy_until_ns: dict[int, int] = {}
-    for event in sorted(operators, key=lambda one: (one.start_ns, -one.dur_ns)):
+    for event in sorted(operators, key=lambda event: (event.start_ns, -event.dur_ns)):
         until_ns = busy_until_ns.get(event.lane, event.start_ns)
         if event.name not in doubtful:
             busy_until_ns[event.lane] = max(until_ns, event.end_ns)

@@ -44,9 +44,9 @@ def find_ranks(folder: Path) -> list[RankFile]:
     try:
         found = list_traces(folder) if folder.is_dir() else []
         by_rank: dict[int, list[FoundTrace]] = defaultdict(list)
-        for one in found:
-            if one.rank is not None:
-                by_rank[one.rank].append(one)
+        for found_trace in found:
+            if found_trace.rank is not None:
+                by_rank[found_trace.rank].append(found_trace)
         if len(by_rank) < 2:
             return []
         poorest = max(min(own).richness for own in by_rank.values())
@@ -64,7 +64,9 @@ def find_ranks(folder: Path) -> list[RankFile]:
 
 
 def _only(found: list[FoundTrace], folder: Path, whose: str) -> Path:
-    richest = [one.path for one in found if one.richness == min(found).richness]
+    richest = [
+        found_trace.path for found_trace in found if found_trace.richness == min(found).richness
+    ]
     if len(richest) > 1:
         names = ", ".join(str(path.relative_to(folder)) for path in richest[:3])
         raise BadTrace(

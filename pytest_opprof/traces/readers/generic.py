@@ -37,7 +37,7 @@ def finish(found: Collected, patterns: Sequence[str]) -> Trace:
     trace.device, trace.lanes_are_cores = "device", True
     trace.damage = found.damage(lambda lane, _: trace.lanes[lane].on_device)
     busy_until_ns: dict[int, int] = {}
-    for event in sorted(trace.events, key=lambda one: (one.start_ns, -one.dur_ns)):
+    for event in sorted(trace.events, key=lambda event: (event.start_ns, -event.dur_ns)):
         until_ns = busy_until_ns.get(event.lane)
         # An event inside another is a part of it, and would count twice.
         if trace.lanes[event.lane].on_device and (

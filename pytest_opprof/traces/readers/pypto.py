@@ -99,7 +99,7 @@ def _group_name(name: str, args: Args, leaf: Leaf | None) -> str:
 
 def _note_readiness(found: Collected, tasks: list[Event]) -> None:
     by_lane: dict[int, list[Event]] = defaultdict(list)
-    for task in sorted(tasks, key=lambda one: one.start_ns):
+    for task in sorted(tasks, key=lambda event: event.start_ns):
         by_lane[task.lane].append(task)
     starts_ns = {lane: [task.start_ns for task in own] for lane, own in by_lane.items()}
     flows = found.flows()
