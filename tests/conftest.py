@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import os
 import sys
@@ -20,6 +21,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 forked_python.compile_templates_once()
+_projects = itertools.count(1)
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +34,8 @@ def fork_server(tmp_path_factory):
 def project(request, pytester, monkeypatch, tmp_path_factory):
     if not request.node.get_closest_marker("real_start") and sys.platform == "linux":
         forked_python.install(request.getfixturevalue("fork_server"), monkeypatch.setattr)
+    if next(_projects) % 40 == 0:
+        gc.unfreeze()  # what earlier projects have frozen
     gc.collect()
     gc.freeze()  # or the plugin's own collections would go through all earlier tests' objects
     monkeypatch.setattr(gc, "get_freeze_count", forked_python.many_frozen)

@@ -303,8 +303,8 @@ def _explain_memory(result: Result, old: Work, new: Work) -> None:
     # Weights and state are older than the step, so that no operator shows their growth.
     causes = [cause for cause in result.causes if not (kinds and cause.startswith(NOT_FOUND))]
     lost = list(describe_lost_checkpoints(old, new))
-    # The first lines name the place, unless memory is all that grew.
-    at = 0 if result.regressed[0] in ("peak_bytes", "total_bytes") else 2
+    # The first lines name the place, where an operator shows one.
+    at = 0 if lost or result.regressed[0] == "total_bytes" else 2
     result.causes = [*lost, *causes[:at], *kinds, *causes[at:]]
     if "peak_bytes" in result.regressed:
         result.causes += describe_holding_lines(new)

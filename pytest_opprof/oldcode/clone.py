@@ -142,9 +142,10 @@ class Clone:
         # Local commits have their listings, and the remote does not know them.
         local = git(self, "rev-list", "--boundary", tip, "--not", "--remotes", "--").split()
         tips = [line[1:] for line in local if line[0] == "-"] or [git(self, "rev-parse", tip)]
-        commits = git(self, "rev-list", "--count", *tips, "--")
-        wanted = [f"+{commit}:refs/fetched/{commit}" for commit in tips]
-        self._fetch(f"the folders of {commits} commits", wanted, f"--depth={commits}")
+        if not (self._store and all((self._store / "refs/folders" / c).exists() for c in tips)):
+            commits = git(self, "rev-list", "--count", *tips, "--")
+            wanted = [f"+{commit}:refs/folders/{commit}" for commit in tips]
+            self._fetch(f"the folders of {commits} commits", wanted, f"--depth={commits}")
         self._with_folders.add(tip)
 
     def _fetch_ref(self, name: str) -> str:

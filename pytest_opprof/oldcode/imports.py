@@ -48,7 +48,10 @@ class Roots(Struct, frozen=True):
 
     def relative(self, path: str | Path) -> Path | None:
         real = _real(os.path.abspath(path))
-        if self.this == self.other or real.is_relative_to(_OURS):
+        # By text first, since every loaded module is asked about and paths compare slowly.
+        if self.this == self.other or not str(real).startswith((self.this, *self.installed)):
+            return None
+        if real.is_relative_to(_OURS):
             return None
         this, other = Path(self.this), Path(self.other)
         for copy, source in self.installed.items():

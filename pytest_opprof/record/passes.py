@@ -235,8 +235,9 @@ def _find_total_memory(bench: Bench) -> Steps[None]:
     if may_not_fit or not (bench.plan.explain and recording.scheduled.has_memory and has_room):
         return
     try:
-        with manual_gc():
+        with manual_gc() as collect:
             for _ in range(steps):
+                collect()
                 yield from WatchedStepper(bench.stepper, watch).step()
             recording.memory = read_memory(watch, bench.device.type)
     except (OutOfSteps, Unmeasurable):

@@ -17,7 +17,9 @@ def gpu(project, monkeypatch):
     for name in ("fake_gpu", "fake_npu", "trace_samples"):
         shutil.copy(SUPPORT / f"{name}.py", project.path)
         monkeypatch.delitem(sys.modules, name, raising=False)
-    project.pytester.makeconftest("from fake_gpu import pytest_configure")
+    project.pytester.makeconftest(
+        "from fake_gpu import pytest_configure\nfrom fake_time import pytest_collection_finish"
+    )
     return project
 
 

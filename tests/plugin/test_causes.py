@@ -187,7 +187,8 @@ def test_good_changes_pass(project, source, before, after, verdict):
     project.update(PLANT=before)
     # A cache needs memory, which no gain in time excuses.
     project.write(
-        "pytestmark = pytest.mark.perf(tolerance={'peak_bytes': None})\n" + textwrap.dedent(source)
+        "pytestmark = pytest.mark.perf(tolerance={'peak_bytes': None, 'total_bytes': None})\n"
+        + textwrap.dedent(source)
     )
     run = project.check("--opprof-stored-only", PLANT=after, runs=None)
     assert (run.ret, run.only["verdict"]) == (0, verdict)

@@ -63,8 +63,8 @@ def test_an_unrolled_loop_fails_and_a_few_more_nodes_do_not(project):
     project.update(WORK)
     run = project.check(WORK, CHANGED=1)
     assert run.verdicts == {"test_step[6]": "unchanged", "test_step[20]": "regressed"}
-    assert run.results[0]["reason"] == "graph nodes 4 -> 22"
-    assert run.results[0]["causes"] == [
+    assert run.results[1]["reason"] == "graph nodes 4 -> 22"
+    assert run.results[1]["causes"] == [
         f"the graph grew at {line_of(project, 'x.sin')}, which is traced into 20 operators, "
         "up from 2: x = x.sin()"
     ]

@@ -9,7 +9,9 @@ from project import STEP
 from trace_samples import kineto, save, swimlane
 
 from pytest_opprof import Measurement, Opprof
+from pytest_opprof.judge.result import WORST_FIRST
 from pytest_opprof.marker import ARGUMENTS
+from pytest_opprof.model.metrics import COUNTS, METRICS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,3 +62,24 @@ def test_the_reference_names_everything(project, summary):
         )
     )
     assert names - words == set()
+
+
+def table_under(heading):
+    """By each name in a row's first cell, the row's other cells."""
+    section = (ROOT / "docs/reference.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    rows = [line.strip("|").split("|") for line in section.splitlines() if line.startswith("| `")]
+    return {name: cells for first, *cells in rows for name in re.findall(r"`([\w-]+)", first)}
+
+
+def test_the_references_tables_hold_what_the_code_has(project):
+    flags = set(re.findall(r"--opprof[a-z-]*[a-z]", project.run("--help").text))
+    assert set(table_under("Flags")) == flags
+    assert set(table_under("The `perf` marker")) == set(ARGUMENTS)
+    assert set(table_under("Verdicts")) == set(WORST_FIRST)
+    counts = table_under("Counts")
+    assert set(counts) == set(COUNTS)
+    for name, (_, limit) in counts.items():
+        limit = counts["peak_bytes"][1] if "as `peak_bytes`" in limit else limit
+        tolerance, least = METRICS[name].tolerance, METRICS[name].least_growth
+        words = "never" if tolerance is None else f"{tolerance:.0%}" if tolerance else ""
+        assert (words or ("64 KiB" if least else "any")) in limit, name

@@ -188,7 +188,7 @@ def test_verdicts_are_raised_after_the_body(project):
     run = project.check()
     assert run.verdicts == {"over": "over_budget", "under": "new"}
     assert "reached the end" in run.text
-    assert "over_budget: over: 200 us, budget 100 us, unconfirmed; cpu, 1 thread" in run.text
+    assert "over_budget: over: 200 us, budget 100 us, unconfirmed" in run.text
     assert "traceback" not in run.text
     assert "pytest_opprof/" not in run.text
 

@@ -14,10 +14,11 @@ def test_a_slowdown_fails_once_further_processes_confirm_it(project):
     run.outcome.assert_outcomes(failed=1)
     run.outcome.stdout.fnmatch_lines(
         [
-            "regressed: 1.5 ms, was 1* *s: +50% (+*% to +*%), confirmed in 2 processes; "
-            "cpu, 1 thread",
-            "  time compared with stored samples    report: reports/opprof.html#test_step*    if "
-            "this is intended, accept: pytest --opprof-update test_it.py::test_step",
+            "regressed: 1.5 ms, was 1* *s: +50% (+*% to +*%), confirmed in 2 processes",
+            "  measured on cpu, 1 thread",
+            "  time compared with stored samples",
+            "  report: reports/opprof.html#test_step*",
+            "  if this is intended, accept: pytest --opprof-update test_it.py::test_step",
         ]
     )
     assert run.only["change"] == pytest.approx(0.5, abs=0.01)

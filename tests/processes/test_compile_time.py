@@ -19,6 +19,7 @@ TEST = """
 """
 
 
+@pytest.mark.slow
 def test_cold_compilations_are_paired_and_only_when_the_code_differs(project, tmp_path):
     log, usual = tmp_path / "log", tmp_path / "cache"
     env = {"LOG": log, "USUAL": usual, "TORCHINDUCTOR_CACHE_DIR": usual}

@@ -25,6 +25,7 @@ def test_a_sound_device_passes_every_check(doctor):
     assert found["checks"][-1]["detail"].startswith("expect to catch +5% in a paired run")
 
 
+@pytest.mark.slow
 def test_lost_kernels_fail_with_the_cure(doctor, monkeypatch):
     monkeypatch.setenv("FAULT", "loses kernels")
     status, output = doctor("--device=cuda")

@@ -326,6 +326,7 @@ def test_after_a_native_change_on_the_base_later_changes_are_held_to_the_base(
 ):
     base = native(1001)
     project.write(f"import _built\ndef test_step(opprof): opprof(spend, {factor} * _built.TIME_US)")
+    project.commit()
     result = project.check(f"--opprof-base={base}", runs=2).only
     assert (result["verdict"], result["baseline_commit"]) == (verdict, base)
 

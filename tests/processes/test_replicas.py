@@ -108,6 +108,7 @@ def test_a_finished_tests_fixture_is_freed(project):
 
 @linux_only
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_killed_parent_leaves_no_orphan_lock_or_file(project, tmp_path, signal_number):
     project.write(TROUBLE.format(trouble="sum(range(10**15))"))  # never lets go of the GIL
     parent = subprocess.Popen(

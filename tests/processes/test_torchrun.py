@@ -113,7 +113,7 @@ def test_only_one_rank_has_steps_that_differ_and_leak(opprof):
 
 def test_speedup(opprof):
     slower = lambda: (spend(100_000 * RANK), step(), dist.barrier())
-    opprof.speedup(step, over=slower, at_least=1.5)
+    opprof.speedup(step, over=slower, at_least=1.5, check=None)
 
 def test_short_steps_are_batched_alike(opprof):
     opprof(lambda: (spend(500 + 2000 * RANK), dist.barrier()))

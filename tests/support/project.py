@@ -72,7 +72,7 @@ class Project:
         self.path = pytester.path
         self._monkeypatch = monkeypatch
         shutil.copy(SUPPORT / "fake_time.py", self.path)
-        pytester.makeconftest("from fake_time import pytest_configure")
+        pytester.makeconftest("from fake_time import pytest_collection_finish, pytest_configure")
         pytester.makeini("[pytest]")
 
     def write(self, source, name="test_it.py"):

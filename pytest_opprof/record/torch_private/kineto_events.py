@@ -90,12 +90,18 @@ def _may_lack_data(profile: Any) -> bool:
         node = pending.popleft()
         inputs = getattr(node.extra_fields, "inputs", None) or ()
         on_meta = (str(getattr(argument, "device", "")) == "meta" for argument in inputs)
-        sizes = inputs[0] if node.name.startswith("aten::empty") and inputs else None
-        got_no_memory = isinstance(sizes, list) and all(sizes) and not node.children
-        if node.name == "PythonSubclass" or got_no_memory or any(on_meta):
+        if node.name == "PythonSubclass" or any(on_meta) or _made_without_memory(node):
             return True
         pending.extendleft(reversed(node.children))
     return False
+
+
+def _made_without_memory(node: Any) -> bool:
+    """An outermost operator such as `torch.ones` that only made an empty tensor, of no bytes."""
+    if node.parent is not None and node.parent.name.startswith("aten::"):
+        return False
+    inner = node.children or [node]
+    return all(call.name.startswith("aten::empty") and not call.children for call in inner)
 
 
 def _add_addresses(trace: Trace, pending: list[Any]) -> None:

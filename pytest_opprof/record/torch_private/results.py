@@ -20,7 +20,7 @@ def is_costly_to_keep(result: Any) -> bool:
     replay overwrites any earlier result.
     """
     tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-    if not (on_device := [t for t in tensors if holds_data(t) and not t.is_cpu]):
+    if not (on_device := [t for t in tensors if holds_data(t) and t.device.type != "cpu"]):
         return False
     size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in on_device)
     has_graph = any(tensor.grad_fn is not None for tensor in on_device)

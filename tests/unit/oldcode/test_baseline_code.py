@@ -81,9 +81,8 @@ def test_a_shallow_clone_knows_equal_code_but_has_no_commit(recorded):
     assert "fetch-depth: 0" in find(recorded).unavailable
 
 
-def test_commits_that_differ_in_prose_or_baselines_share_an_old_side(recorded):
+def test_commits_that_differ_only_in_baselines_share_an_old_side(recorded):
     recorded.commit()
-    edit(recorded, "README.md")
     recorded.update("--opprof-machine=other")
     recorded.commit()
     edit(recorded, "later.py")

@@ -89,6 +89,7 @@ def test_a_slower_ascend_collective_is_named(real_traces, capsys):
 
 
 @pytest.mark.parametrize(("path", "truth"), listed("kineto", "mtia", "ascend"))
+@pytest.mark.slow
 def test_no_trace_differs_from_itself(real_traces, capsys, path, truth):
     status = cli.main(["diff", *[str(real_traces / path)] * 2, "--json"])
     (result,) = json.loads(capsys.readouterr().out)["results"]
