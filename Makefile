@@ -9,11 +9,14 @@ BY_HAND := (q @ k.mT / q.shape[-1] ** 0.5).softmax(dim=-1) @ v
 DEVICE ?= cuda
 ON_DEVICE := PYTHONPATH="$(CURDIR)/build/gpu/site" $(PYTHON)
 
-.PHONY: demo test lint gpu
+MARKS = not slow
+
+.PHONY: demo test test-all lint gpu
 
 demo: .venv/ready
 	rm -rf build/demo && mkdir -p build/demo
-	cp examples/test_*.py build/demo && echo "[pytest]" > build/demo/pytest.ini
+	cp examples/test_attention.py examples/test_convnet.py examples/test_training.py build/demo
+	 echo "[pytest]" > build/demo/pytest.ini
 	@echo "1. Record baselines for a copy of the examples"
 	$(DEMO) --opprof-update
 	@echo "2. Edit the copy: attention written by hand, in place of the fused one"
@@ -22,9 +25,10 @@ demo: .venv/ready
 	$(DEMO) --opprof --opprof-report=../../reports/opprof.html; test $$? -eq 1
 	@echo "The planted regression was caught. The report is $(CURDIR)/reports/opprof.html"
 
-test: .venv/ready
+test-all: MARKS =
+test test-all: .venv/ready
 	$(BIN)/python -m compileall -q pytest_opprof
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist=worksteal -m "$(MARKS)"
 	$(BIN)/pytest examples -q --opprof-work-only --opprof-strict
 
 lint: .venv/ready

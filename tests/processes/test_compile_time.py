@@ -1,5 +1,7 @@
 """Cold compilation in further processes. Torch's own clock is replaced by the model's figure."""
 
+import pytest
+
 TEST = """
     from pathlib import Path
     import model
