@@ -16,7 +16,7 @@ MARKS = not slow
 demo: .venv/ready
 	rm -rf build/demo && mkdir -p build/demo
 	cp examples/test_attention.py examples/test_convnet.py examples/test_training.py build/demo
-	 echo "[pytest]" > build/demo/pytest.ini
+	echo "[pytest]" > build/demo/pytest.ini
 	@echo "1. Record baselines for a copy of the examples"
 	$(DEMO) --opprof-update
 	@echo "2. Edit the copy: attention written by hand, in place of the fused one"
