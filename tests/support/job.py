@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class JobRun(NamedTuple):
 
     @property
     def text(self):
-        return self.outputs[0]
+        return re.sub(r"\n {6}(?=\S)", " ", self.outputs[0])  # each sentence on one line
 
 
 def run_job(project, *args, size=2, by_torchrun=True, **settings):
