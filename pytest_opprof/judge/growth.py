@@ -168,7 +168,7 @@ def judge_sweep(points: Sequence[Point], results: Sequence[Result], rules: Rules
             may_rise = metric != "time_us" or "time_us" in shown.regressed
             checks += _check(growth, new, old if may_rise else None)
     figures = (
-        f"{_SUBJECTS[growth.metric]} {_as_power(growth.exponent)}" for growth in shown.growth
+        f"{_SUBJECTS[growth.metric]} {_adjective(growth.exponent)}" for growth in shown.growth
     )
     sizes = f"from n={points[0].size} to n={points[-1].size}"
     shown.notes.insert(0, f"growth {sizes}: {', '.join(figures)}")
@@ -176,7 +176,9 @@ def judge_sweep(points: Sequence[Point], results: Sequence[Result], rules: Rules
         worst, *others = sorted(checks, key=lambda check: WORST_FIRST.index(check.verdict))
         further = [f"also {check.verdict}: {check.reason}" for check in others]
         if shown.verdict in ("over_budget", "regressed", "not_compared"):
-            further.append(f"also {shown.verdict}: {shown.reason}")
+            further.append(
+                f"also {shown.verdict}: {'time ' * (shown.metric == 'time_us')}{shown.reason}"
+            )
         shown.further_reasons[:0] = further
         is_over = shown.verdict == "over_budget"
         shown.verdict = "over_budget" if is_over else worst.verdict
@@ -238,8 +240,9 @@ def _check(growth: Growth, new: Fit, old: Fit | None) -> list[Check]:
 
 def _in_words(exponent: float) -> str:
     words = {1.0: "linearly", 2.0: "quadratically", 3.0: "cubically"}
-    return words.get(exponent, f"as {_as_power(exponent)}")
+    return words.get(exponent, f"as n^{exponent:.2g}")
 
 
-def _as_power(exponent: float) -> str:
-    return {0.0: "constant", 1.0: "n"}.get(exponent, f"n^{exponent:.2g}")
+def _adjective(exponent: float) -> str:
+    words = {0.0: "constant", 1.0: "linear", 2.0: "quadratic", 3.0: "cubic"}
+    return words.get(exponent, f"as n^{exponent:.2g}")

@@ -220,7 +220,9 @@ def _explain(result: Result, evidence: Evidence, found: Assessment, find_edits: 
     about_time = [time.check for time in found.times]
     regressed = [check for check in checks if check.verdict == "regressed"]
     result.further_reasons = [
-        f"also regressed: {c.reason}" for c in regressed if c is not checks[0]
+        f"also regressed: {'time ' if check.metric == 'time_us' else ''}{check.reason}"
+        for check in regressed
+        if check is not checks[0]
     ]
     notes = [
         f"{check.verdict}: {check.reason}"

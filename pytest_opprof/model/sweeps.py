@@ -10,7 +10,7 @@ FEWEST_SIZES = 3  # two cannot tell a constant from the term that grows
 
 class SweepPoint(Struct):
     sweep: str | None  # its name
-    size: float
+    size: int | float  # a whole number stays one on its way to the controller
     growth_at_most: dict[str, float]  # by metric
 
     @property
@@ -23,7 +23,7 @@ class Growth(Struct):
     """How one metric grows: as the size to the power of `exponent`."""
 
     metric: str
-    sizes: list[float]
+    sizes: list[int | float]
     values: list[float]
     exponent: float
     exact: bool

@@ -224,3 +224,18 @@ def test_a_function_past_the_recompile_limit_is_unmeasured(project):
     run = project.check("--opprof-work-only")
     assert sorted(run.verdicts.values()) == ["new", "new", "unmeasured", "unmeasured"]
     assert "torch.compiler.reset()" in run.text
+
+
+def test_each_fact_of_a_failure_has_a_line_that_fits(project):
+    project.write("""
+    @pytest.mark.perf(tolerance={"time_us": None})
+    def test_step(opprof):
+        x = torch.ones(int(256 * setting("SIZE")), 256)
+        layers = torch.nn.ModuleDict({"a_module_with_a_long_name": torch.nn.Linear(256, 256)})
+        opprof(lambda: (layers.a_module_with_a_long_name(x).relu(), spend(1000)))
+    """)
+    project.update()
+    lines = project.check(SIZE=10).printed.partition("___\n")[2].partition("\n===")[0].splitlines()
+    assert lines[0] == "regressed: FLOPs 33.6 MFLOP -> 336 MFLOP (+900%)"
+    assert [line for line in lines if len(line) > 100 or "; " in line] == []
+    assert "  the step's time is only reported, since its tolerance is None" in lines
