@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -28,7 +29,7 @@ from pytest_opprof.judge.work_gate import (
 from pytest_opprof.model.metrics import METRICS, STEP_TIMES, STREAM_TIMES
 from pytest_opprof.model.record import Record
 from pytest_opprof.model.timing import UNEVEN, Timing, is_uneven, looks_uneven, median_us, steps_us
-from pytest_opprof.model.units import format_us
+from pytest_opprof.model.units import format_us, plural
 from pytest_opprof.model.work import Work
 
 _CURE = "Make the step wait for them, and update the baseline if the change is intended"
@@ -51,11 +52,19 @@ def without_false_gains(evidence: Evidence, times: list[Comparison]) -> list[Com
         if work.may_be_truncated:
             remark = "; that is no gain if the file is truncated"
             return replace(time, verdict="not_compared", remark=remark, open=False)
+        if time.metric == "item_us" and _has_slowed(times[0], time.tolerance):
+            remark = "; that is no gain, since the whole stream is slower. Is it still lazy?"
+            return replace(time, verdict="not_compared", remark=remark, open=False)
         if mean and mean.verdict != "improved":
             return replace(time, verdict="unchanged", remark="; the mean time has not improved")
         return time
 
     return [doubted(time) if time.verdict == "improved" else time for time in times]
+
+
+def _has_slowed(whole: Comparison, tolerance: float | None) -> bool:
+    """Although it has no tolerance of its own."""
+    return whole.tolerance is None and whole.interval[0] > (tolerance or 0)
 
 
 def check_moved_work(evidence: Evidence, *, time_compared: bool) -> list[Check]:
@@ -85,6 +94,17 @@ def check_vanished_work(old: Work, new: Work, rules: Rules) -> list[Check]:
     return [Check("not_compared", None, reason)]
 
 
+def check_items(old: Work, new: Work) -> list[Check]:
+    """With fewer items, a step of the same length is a slower one."""
+    if not 0 < new.items < old.items / (1 + _ITEMS_TOLERANCE):
+        return []
+    reason = (
+        f"a step now has {plural(new.items, 'item')}, and had {old.items:g}, so its figures are "
+        "not comparable. Update the baseline if that is intended"
+    )
+    return [Check("not_compared", None, reason)]
+
+
 def has_confirmed_gain(evidence: Evidence, times: list[Comparison]) -> bool:
     # A fixed trace file has no second process, but a device's times are steady.
     steady = evidence.same_file and bool(evidence.record.samples[0].device_us)
@@ -96,6 +116,7 @@ def _of_whole_steps(times: list[Comparison]) -> list[Comparison]:
     return [time for time in times if time.metric in STEP_TIMES]
 
 
+_ITEMS_TOLERANCE = 0.1  # as for time
 _REF_TOLERANCE = 0.05  # of a paired run, as the reference promises
 _FAILING = ("regressed", "not_compared")
 _NO_OLD_CODE = (
@@ -147,6 +168,7 @@ def _check_work(evidence: Evidence, rules: Rules, times: list[Comparison]) -> li
     return [
         *check_moved_work(evidence, time_compared=time_compared),
         *check_vanished_work(old, new, rules),
+        *check_items(old, new),
         *(weigh_recounts(check, evidence, rules) for check in grown),
         *(check for check in lost if check.metric not in (other.metric for other in grown)),
     ]
@@ -162,6 +184,7 @@ def is_outdated(evidence: Evidence, rules: Rules) -> bool:
         or bool(compare_work(baseline.work, record.work, rules))
         or baseline.environment.packages != record.environment.packages
         or bool(evidence.software_changes or (record.samples and not baseline.samples))
+        or not math.isclose(baseline.work.items, record.work.items, rel_tol=_ITEMS_TOLERANCE / 2)
         or _has_other_parts(baseline, record)
         or (measures_cold(evidence, rules) and not baseline.work.cold_compiles)
         # Only a new baseline can stand for code that cannot be had.

@@ -70,6 +70,20 @@ def check_untimed_parts(evidence: Evidence, rules: Rules) -> Iterator[Check]:
                 "started no kernel"
             )
             yield Check("not_compared", metric, reason)
+        elif metric.startswith(REGION) and (gone := _replaced_region(evidence, metric)):
+            reason = (
+                f"{METRICS[metric].words} is new, and {METRICS[gone].words} is gone. If it was "
+                "renamed, give it its old name or update the baseline"
+            )
+            yield Check("not_compared", metric, reason)
+
+
+def _replaced_region(evidence: Evidence, metric: str) -> str | None:
+    assert evidence.baseline is not None
+    old = [pair.old for pair in evidence.pairs] or evidence.baseline.samples
+    before = {name for sample in old for name in sample.parts_us if name.startswith(REGION)}
+    gone = before - evidence.record.samples[0].parts_us.keys()
+    return None if metric in before else min(gone, default=None)
 
 
 def describe_parts(

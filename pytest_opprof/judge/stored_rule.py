@@ -16,7 +16,6 @@ from pytest_opprof.judge.result import Verdict
 from pytest_opprof.judge.rule import Interval, classify
 from pytest_opprof.model.metrics import is_part
 from pytest_opprof.model.timing import PROBE, Timing, is_busy_time, median_us, steps_us
-from pytest_opprof.model.units import format_change
 
 BUSY_MACHINE = (
     "the steps waited for a core so often that their time may read too low; try a quieter machine"
@@ -141,11 +140,9 @@ def compare_samples(
             f"these traces cannot tell whether that is within {tolerance:.0%}; record more steps"
         )
     else:
-        by_fastest, by_scaled = (format_change(math.expm1(min(one))) for one in (fastest, scaled))
-        remark = (
-            f"stored samples cannot tell that from the machine's noise ({by_fastest} by the "
-            f"fastest rounds, {by_scaled} at equal core speed)"
-        )
+        remark = "stored samples cannot tell that from the machine's noise"
+        if evidence.same_code:
+            remark += "; no file or package has changed since the baseline"
     return replace(found, verdict="inconclusive", remark=f"; {remark}", open=undecided)
 
 

@@ -32,8 +32,9 @@ class Timing(Struct, omit_defaults=True):
     device_us: list[Positive] = []  # device busy time of each profiled step
     means_us: list[Positive] = []  # of each whole block of steps, less any wait for a core
     first_call_us: Positive | None = None
-    # By metric, in each round that had it. On a device, a region's busy time in each profiled step.
+    # By metric, in each round. On a device, a region's busy time in each profiled step.
     parts_us: dict[str, list[Positive]] = {}
+    uneven_parts: list[str] = []  # those whose slow steps recur, so that they hold means of blocks
     # Only format 1 recorded these two. No rule reads them, and an update carries them along.
     memory_bytes_per_us: Positive | None = None
     disturbed: Timing | None = None

@@ -115,6 +115,7 @@ class Work(Struct, omit_defaults=True):
     break_reasons: list[str] = []
     recompile_reasons: list[str] = []
     steps: int = 0  # how many ran in all
+    items: float = 0  # that each processed, if the test says or a stream shows
     compiled_at: list[int] = []  # the steps by which torch.compile had compiled again
     precompiled: bool = False  # it ran code that was compiled before its first step
     watched_steps: int = 0  # how many later steps were profiled, to see whether steps differ

@@ -123,7 +123,7 @@ class Clone:
             )
         amount = "all earlier" if depth == _DEPTHS[-1] else f"up to {depth} earlier"
         wanted = [f"+{commit}:refs/fetched/{commit}" for commit in ends]
-        self._fetch(f"{amount} commits, without their files", wanted, f"--depth={depth}")
+        self._fetch(f"the history of {amount} commits", wanted, f"--depth={depth}")
         return True
 
     def fetch_files(self, commit: str, blobs: Collection[str]) -> None:

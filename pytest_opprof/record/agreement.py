@@ -11,6 +11,7 @@ import torch
 
 from pytest_opprof.record.stepper import CallStepper, Steps
 from pytest_opprof.record.torch_private.fake import holds_data
+from pytest_opprof.record.torch_private.results import copy_arrays
 
 __tracebackhide__ = True
 
@@ -44,7 +45,7 @@ class ReferenceStepper(CallStepper):
 
     def prepare(self) -> None:
         if not self.done:  # a setup or this call may overwrite a buffer that both return
-            self._theirs = _copy(self._faster.result)
+            self._theirs = copy_arrays(self._faster.result)
         super().prepare()
 
     def run(self, count: int = 1) -> Steps[None]:
@@ -56,23 +57,13 @@ class ReferenceStepper(CallStepper):
         name = getattr(self._faster.function, "__qualname__", "the function")
         if self._check is not None:
             outcome = self._check(theirs, self.result)
-            if outcome is not None and not outcome:
+            if outcome is not None and not torch.as_tensor(outcome).all():
                 raise WrongResult(f"check= rejects the result of {name}")
         elif difference := _differ(theirs, self.result, "result", self.notes):
             raise WrongResult(
                 f"{name} does not return what over= returns: {difference}. If that is intended, "
                 "pass check=None, or check= a function of both results"
             )
-
-
-def _copy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    if type(value) in (list, tuple):
-        return type(value)(map(_copy, value))
-    if type(value) is dict:
-        return {key: _copy(part) for key, part in value.items()}
-    return value.copy() if type(value).__name__ == "ndarray" else value
 
 
 def _differ(ours: Any, theirs: Any, path: str, notes: list[str]) -> str | None:
@@ -130,8 +121,8 @@ def _differ_in_values(ours: torch.Tensor, theirs: torch.Tensor, path: str) -> st
         tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
         dtype = torch.complex128 if ours.is_complex() or theirs.is_complex() else torch.float64
         ours, theirs = ours.to(dtype), theirs.to(dtype)
-        # The median, since a mask's huge values would hide any error in the others.
-        sizes = theirs.abs()[theirs.isfinite() & (theirs != 0)]
+        # Each size counts once, since a mask's huge value would hide any error in the others.
+        sizes = theirs.abs()[theirs.isfinite() & (theirs != 0)].unique()
         typical = float(sizes.median()) if sizes.numel() else 0.0
         wrong = ~torch.isclose(ours, theirs, tolerance, 2 * tolerance * typical, equal_nan=True)
     else:

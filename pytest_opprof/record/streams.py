@@ -30,11 +30,11 @@ class StreamStepper(CallStepper):
         self._start = start
         self._most_items = most_items
         self._running_timer = running_timer
-        self._counts: list[int] = []
+        self._items = 0
 
     @property
     def items_per_step(self) -> float | None:
-        return sum(self._counts) / len(self._counts) if self._counts else None
+        return round(self._items / self.done, 1) if self.done else None
 
     def _consume(self) -> list[Any]:
         timer, kept, count = self._running_timer(), [], 0
@@ -48,8 +48,8 @@ class StreamStepper(CallStepper):
             if self._keeps_result:
                 kept.append(item)
         self._check(count)
+        self._items += count
         if timer:
-            self._counts.append(count)
             timer.parts_ns["first_item_us"] += first_ns - began_ns
             if count > 1:
                 rest_ns = last_ns + timer.wait_for_device_ns() - first_ns

@@ -8,9 +8,10 @@ import multiprocessing
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from statistics import fmean, median
 from typing import NamedTuple
 
-from pytest_opprof.model.timing import BLOCK_STEPS, PROBE, Timing
+from pytest_opprof.model.timing import BLOCK_STEPS, PROBE, UNEVEN, Timing
 from pytest_opprof.record.clock import Clock
 from pytest_opprof.record.devices.base import Device
 from pytest_opprof.record.ranks import ONE_PROCESS, Ranks
@@ -81,6 +82,7 @@ _REWARM_BELOW_US = 5000  # a longer step does not notice what ran before it
 _ROUNDS_TO_LEAVE_ROOM_FOR = 20
 _SINGLE_ROUNDS = 5
 _LARGEST_BATCH = 1000
+_FAR, _RECURRING = 3, 3  # interrupts seldom triple a part in three rounds of one sample
 #: A step that takes less than this share of its sustained time has found its work done already.
 PREFETCHED_BELOW = 0.8
 _MOST_DRAINING_STEPS = 256  # deeper than any usual queue; a DataLoader holds two for each worker
@@ -309,12 +311,11 @@ def to_timing(rounds: Sequence[Round]) -> Timing:
     def digits(value: float) -> float:
         return float(f"{value:.5g}")
 
-    parts_us: dict[str, list[float]] = {}
-    for timed in rounds:
-        for metric, time_us in timed.parts_us.items():
-            parts_us.setdefault(metric, []).append(digits(time_us))
+    metrics = dict.fromkeys(metric for timed in rounds for metric in timed.parts_us)
+    parts = {metric: _part_us(rounds, metric) for metric in metrics}
     return Timing(
-        parts_us=parts_us,
+        parts_us={metric: list(map(digits, times_us)) for metric, (times_us, _) in parts.items()},
+        uneven_parts=[metric for metric, (_, is_mean) in parts.items() if is_mean],
         wall_us=[digits(timed_round.wall_us) for timed_round in rounds],
         cpu_us=[digits(timed_round.cpu_us) for timed_round in rounds],
         delay_us=[digits(timed_round.delay_us) for timed_round in rounds],
@@ -322,6 +323,18 @@ def to_timing(rounds: Sequence[Round]) -> Timing:
         batch=rounds[-1].batch,
         means_us=[digits(mean_us) for mean_us in _block_means_us(rounds)],
     )
+
+
+def _part_us(rounds: Sequence[Round], metric: str) -> tuple[list[float], bool]:
+    """Per step, and whether these are means, as for a part that only some steps run or dwell in."""
+    times_us = [timed.parts_us.get(metric, 0.0) for timed in rounds]
+    usual_us, mean_us = median(times_us), fmean(times_us, [timed.batch for timed in rounds])
+    unusual = sum(not usual_us / _FAR < time_us < usual_us * _FAR for time_us in times_us)
+    shows_in_mean = max(usual_us, mean_us) > UNEVEN * min(usual_us, mean_us)
+    if all(times_us) and not (unusual >= _RECURRING and shows_in_mean):
+        return times_us, False
+    own = [r._replace(wall_us=us, delay_us=0) for r, us in zip(rounds, times_us, strict=True)]
+    return list(_block_means_us(own)) or [mean_us], True
 
 
 def _block_means_us(rounds: Sequence[Round]) -> Iterator[float]:

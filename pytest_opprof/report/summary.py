@@ -166,7 +166,7 @@ def _lines(summary: Summary) -> Iterator[str]:
     if summary.flops:
         left_out = f", leaving out {', '.join(summary.uncounted)}" if summary.uncounted else ""
         yield from textwrap.wrap(
-            f"{format_flops(summary.flops)} from recorded shapes{left_out}", 99
+            f"{format_flops(summary.flops)} from recorded shapes, in the whole trace{left_out}", 99
         )
     for title, rows in (("step", summary.steps), ("kernel", summary.kernels)):
         if summary.kernel_count:

@@ -121,7 +121,10 @@ def counts(results: Sequence[Result]) -> str:
 def comparisons(results: Sequence[Result]) -> str | None:
     """What time was compared with, for the whole run."""
     tally = Counter(filter(None, (describe_reference(r) for r in results if not r.folded)))
-    listed = ", ".join(f"{text} ({count})" for text, count in tally.most_common(_MOST_REFERENCES))
+    listed = ", ".join(
+        f"{text} ({plural(count, 'measurement')})"
+        for text, count in tally.most_common(_MOST_REFERENCES)
+    )
     more = ", and others" * (len(tally) > _MOST_REFERENCES)
     return f"time compared with {listed}{more}" if tally else None
 

@@ -168,7 +168,7 @@ class Controller:
         if self._incomplete:
             write(f"INCOMPLETE: {self._incomplete}", yellow=True, bold=True)
         if any(result.stored for result in results):
-            write(f"baselines: {show_path(self._config, self._settings.baselines)}")
+            write(f"baselines written to: {show_path(self._config, self._settings.baselines)}")
         if self._outputs.has_report:
             write(f"report: {show_path(self._config, self._settings.report)}")
         for error in dict.fromkeys(self._errors):

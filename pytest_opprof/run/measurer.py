@@ -202,6 +202,7 @@ def _rules(options: Options, regions: Mapping[str, RegionLimits] = {}) -> Rules:
 
 
 def _with_rules(measured: Measured, rules: Rules) -> Measured:
+    measured.record.work.items = rules.items or 0
     if rules.items and (samples := measured.record.samples) and "wall_us" in measured.figures:
         step_us = median_us(samples, "mean_us" if is_uneven(samples) else "wall_us")
         measured.figures["items_per_s"] = rules.items / step_us * 1e6

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from pytest_opprof.judge.evidence import Evidence, Failure, Rules
 from pytest_opprof.judge.verdict import Decision, decide
+from pytest_opprof.model.metrics import STREAM_TIMES
 from pytest_opprof.model.timing import Pair, is_uneven
 from pytest_opprof.oldcode.edits import find_edits
 from pytest_opprof.oldcode.side import Side
@@ -42,8 +43,13 @@ class PendingVerdict:
             conditions.cold_cache,
             self.old_warm_steps if old_side else self.measured.warm_steps,
             wanted,
-            bool(record.samples) and is_uneven(record.samples),
+            bool(record.samples) and (is_uneven(record.samples) or self._gates_an_uneven_part),
         )
+
+    @property
+    def _gates_an_uneven_part(self) -> bool:
+        gated = {*self.rules.tolerances, *self.rules.budgets, *STREAM_TIMES}
+        return not gated.isdisjoint(self.measured.record.samples[0].uneven_parts)
 
     def decide(self) -> Decision:
         old, new = self.old_measured, self.measured

@@ -138,3 +138,41 @@ def test_a_first_call_is_gated_in_fresh_processes(project):
     )
     assert result["causes"][0].startswith("the first call now imports wave")
     assert project.check("--opprof-stored-only").only["verdict"] == "not_compared"
+
+
+@pytest.mark.parametrize("rest_us", [100, 20_000])
+@pytest.mark.parametrize("body", ["if n % 4 == 0: region(4800)", "region(200 if n % 4 else 4200)"])
+def test_a_region_that_is_slow_now_and_then_has_its_mean(project, body, rest_us):
+    project.write(f"""
+    def test_step(opprof):
+        def region(time_us):
+            with opprof.region("load", budget_us=900): spend(time_us)
+        for n in opprof.steps():
+            spend({rest_us})
+            {body}
+    """)
+    result = project.check().only
+    assert result["verdict"] == "over_budget"
+    assert result["regions"][0]["time_us"] == pytest.approx(1200, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("source", "edit", "said"),
+    [
+        (PHASES, ('"backward"', '"bwd"'), "region backward is gone"),
+        (PHASES, ("items=50", "items=10"), "now has 10 items, and had 50"),
+        (
+            "def test_step(opprof):\n  stream = lambda: iter(spend(100) for _ in range(10))\n"
+            "  opprof.stream(stream, tolerance={'time_us': None, 'item_us': 0.3})",
+            ("iter(spend(100) for _ in range(10))", "[spend(300) for _ in range(10)]"),
+            "Is it still lazy?",
+        ),
+    ],
+    ids=["renamed", "fewer items", "eager"],
+)
+def test_a_change_that_would_switch_a_gate_off_fails(project, source, edit, said):
+    project.write(source)
+    project.update(TOLERANCE=0.1)
+    project.write(source.replace(*edit))
+    run = project.check(TOLERANCE=0.1)
+    assert (run.ret, run.only["verdict"], said in run.text) == (1, "not_compared", True)

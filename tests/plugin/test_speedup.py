@@ -45,6 +45,9 @@ def test_at_least_must_be_positive(project):
         ("{'a': [x]}", "{'a': [x, x]}", "", "result['a'][1] is missing on one side"),
         ("x.long()", "x.long() + 1", "", "values in result differ"),
         ("x", "x", "check=lambda a, b: False", "check= rejects"),
+        ("x", "-x", "check=torch.isclose", "check= rejects"),
+        ("x.where(x < 3, -1e9) * (x > 2)", "x.where(x < 3, -1e9)", "", "2 of the 9"),
+        ("torch.max(x, 0, out=top)", "torch.max(-x, 0, out=top)", "", "in result[0] differ"),
         ("x + 1e-5", "x.double()", "", None),
         ("(x * 1.01).bfloat16()", "x", "", None),
         ("None", "x", "check=None", None),
@@ -56,6 +59,7 @@ def test_the_two_results_must_agree(project, faster, slower, check, said):
     project.write(f"""
     def test_it(opprof):
         x, work = torch.arange(1.0, 10), torch.zeros(9)
+        top = x.max(0)
         opprof.speedup(lambda: spend(500) or {faster}, over=lambda: spend(900) or {slower}, {check})
     """)
     run = project.check()

@@ -220,3 +220,19 @@ def test_one_cpu_gates_a_rank_of_64(project, how):
         assert fake[count] == real[count] > 0
     assert fake["total_bytes"] == pytest.approx(real["total_bytes"], rel=0.05)
     assert fake["bytes_by_kind"]["optimizer_state"] == pytest.approx(2 * 4 * 2**20 / 64, rel=0.1)
+
+
+def test_loading_a_model_by_way_of_meta_tensors_is_timed(project):
+    project.write("""
+    def test_step(opprof):
+        weights = torch.nn.Linear(512, 512).state_dict()
+        for _ in opprof.steps():
+            torch.nn.Linear(512, 512, device="meta").load_state_dict(weights, assign=True)
+            spend(1000)
+    """)
+    assert project.check().only["time_us"] == pytest.approx(1000, rel=0.01)
+
+
+def test_sparse_tensors_count(project):
+    project.write("def test_step(opprof): opprof(torch.ones(100, 100).to_sparse().sum)")
+    assert project.check("--opprof-work-only").only["total_bytes"] >= 10_000 * (4 + 2 * 8)

@@ -1,12 +1,13 @@
-"""What a step returns: whether it can be kept while more steps run, and whether two agree."""
+"""What a step returns: whether it can be kept while more steps run, and a copy of it."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
 
+import numpy
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from pytest_opprof.record.torch_private.fake import holds_data
 
@@ -30,3 +31,12 @@ def is_costly_to_keep(result: Any) -> bool:
 def _replays_graphs() -> bool:
     trees = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
     return bool(getattr(trees, "tree_manager_containers", None))
+
+
+def copy_arrays(result: Any) -> Any:
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.detach().clone()
+        return leaf.copy() if isinstance(leaf, numpy.ndarray) else leaf
+
+    return tree_map(copy, result)

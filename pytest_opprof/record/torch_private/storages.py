@@ -34,14 +34,14 @@ from pytest_opprof.record.torch_private.dispatch import (
     tensors_in,
     unrecorded,
 )
-from pytest_opprof.record.torch_private.fake import holds_data
+from pytest_opprof.record.torch_private.fake import holds_data, is_fake_mode_on
 from pytest_opprof.traces.events import Allocation, Trace
 
 __tracebackhide__ = True
 
 _MARK = "opprof::blocks "
 _SUBCLASS = "PythonSubclass"
-# A real step may run a part of itself on meta tensors to learn shapes, and must keep its time.
+# A real step may use meta tensors to learn shapes or to load a model, and must keep its time.
 _WITHOUT_DATA_SHARE = 0.75
 
 
@@ -63,14 +63,14 @@ class StorageWatch(OperatorWatch):
         #: Stands in for the allocator in a profile, and keeps torch's fake operators out of it.
         self.marks = False
         self._live: dict[int, tuple[Block, object]] = {}
-        self._result_bytes: Counter[bool] = Counter()  # by whether they hold data
+        self._seen_bytes: Counter[bool] = Counter()  # of all blocks, by whether they hold data
         self._marked = 0
         self._in_optimizer = False
         self._ignoring = False
 
     @property
     def saw_no_data(self) -> bool:
-        return self._result_bytes[False] > _WITHOUT_DATA_SHARE * self._result_bytes.total()
+        return self._seen_bytes[False] > _WITHOUT_DATA_SHARE * self._seen_bytes.total()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -135,7 +135,6 @@ class StorageWatch(OperatorWatch):
             result = args[0] if waits else func(*args, **kwargs)
         for tensor in tensors_in([result]):
             self._see(tensor, "gradients" if in_accumulation else None, is_new=True)
-            self._result_bytes[holds_data(tensor)] += _size_bytes(tensor)
         if self.marks:
             mark_unsent(func, args, result)
         self.mark()
@@ -148,7 +147,10 @@ class StorageWatch(OperatorWatch):
             for name in tensor.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
                 for inner in tensors_in([getattr(tensor, name)]):
                     self._see(inner, kind, is_new=is_new)
-        elif tensor.layout is torch.strided:
+        elif tensor.layout is not torch.strided:
+            for inner in _sparse_parts(tensor) if holds_data(tensor) else ():
+                self._see(inner, kind, is_new=is_new)
+        else:
             try:
                 storage = tensor.untyped_storage()
             except (NotImplementedError, RuntimeError):  # a backend that keeps its own
@@ -165,9 +167,14 @@ class StorageWatch(OperatorWatch):
             device = None if storage.device.type == "meta" else storage.device.type
             block = Block("activations" if is_new and not self._in_optimizer else "other", device)
             self._live[key] = block, weakref.ref(storage, lambda _: self._free(key))
+            self._seen_bytes[device is not None] += size_bytes
             if not is_new:
                 block.first_bytes = block.size_bytes = size_bytes
                 self.older.append(block)
+        makes_a_module = kind == "parameters" and block.kind == "activations"
+        if makes_a_module and block.device is None and not is_fake_mode_on():
+            # As a loader does, which then puts real weights in their place without any operator.
+            self._seen_bytes.update({False: -size_bytes, True: size_bytes})
         block.kind = kind or block.kind
         self._resize(block, size_bytes)
 
@@ -227,5 +234,12 @@ def _wraps_others(tensor: torch.Tensor) -> bool:
     return type(tensor) is not FakeTensor and is_traceable_wrapper_subclass(tensor)
 
 
-def _size_bytes(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    with torch.no_grad():
+        if tensor.layout is torch.sparse_coo:
+            return [tensor._values(), tensor._indices()]
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
+        if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
+    return []
