@@ -29,7 +29,7 @@ test-all: MARKS =
 test test-all: .venv/ready
 	$(BIN)/python -m compileall -q pytest_opprof
 	$(BIN)/pytest -q -n 2 --dist=worksteal -m "$(MARKS)"
-	$(BIN)/pytest examples -q --opprof-work-only --opprof-strict
+	$(BIN)/pytest examples -q -n 2 --opprof-work-only --opprof-strict
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,8 +1,9 @@
 """Plants six faults in the small model of examples/, and checks that each fails and is named.
 
-python benchmarks/small_llm.py [UNCHANGED_RUNS]
+python benchmarks/small_llm.py [--unchanged-runs=20] [--no-faults]
 """
 
+import argparse
 import json
 import shutil
 import subprocess
@@ -19,16 +20,21 @@ def spin(seconds):
     end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         pass
+
+def slower(function):
+    import time
+    began = time.thread_time()
+    function()
+    spin(0.3 * (time.thread_time() - began))
 """
 MASK = """mask = torch.ones(k.shape[2], k.shape[2], dtype=torch.bool).tril()[-q.shape[2] :]
         mixed = F.scaled_dot_product_attention(q, k, v, mask)"""
 FUSED = "mixed = F.scaled_dot_product_attention(q, k, v, is_causal=past is None)"
-HEAD = "        return self.head(x), keys_and_values"
 # Each fault's test, file, edit, and what the first three lines of its failure must hold.
 FAULTS = {
     "backward +30%": (
-        *("test_training", "small_llm.py", HEAD),
-        "        x.requires_grad and x.register_hook(lambda _: spin({backward_s}))\n" + HEAD,
+        *("test_training", "test_small_llm.py", "            loss.backward()"),
+        "            slower(loss.backward)",
         "region backward",
     ),
     "first token twice as late": (
@@ -58,11 +64,11 @@ def run(folder: Path, *args: str) -> tuple[int, list[dict], str]:
     return done.returncode, results, done.stdout
 
 
-def plant(folder: Path, backward_s: float) -> None:
+def plant(folder: Path) -> None:
     for name, (test, file, old, new, expected) in FAULTS.items():
         source = (folder / file).read_text()
         assert old in source, name
-        (folder / file).write_text(source.replace(old, new.format(backward_s=backward_s)) + SPIN)
+        (folder / file).write_text(source.replace(old, new) + SPIN)
         status, _, output = run(folder, "--opprof", "-k", test)
         (folder / file).write_text(source)
         lines = output.partition("__\n")[2].partition("\n====")[0].splitlines()
@@ -71,7 +77,7 @@ def plant(folder: Path, backward_s: float) -> None:
         print(f"{'named' if right else 'MISSED'}: {name}", *lines[:14], "", sep="\n  ", flush=True)
 
 
-def main(unchanged_runs: int) -> None:
+def main(unchanged_runs: int, *, faults: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for file in EXAMPLES.glob("*small_llm*.py"):
@@ -81,8 +87,8 @@ def main(unchanged_runs: int) -> None:
         status, results, output = run(folder, "--opprof-update")
         print(output, flush=True)
         assert status == 0
-        regions = {part["name"]: part["time_us"] for one in results for part in one["regions"]}
-        plant(folder, 0.3 * regions["backward"] / 1e6)
+        if faults:
+            plant(folder)
         verdicts, alarms, began_s = Counter(), 0, time.monotonic()
         for number in range(unchanged_runs):
             with (folder / "small_llm.py").open("a") as file:
@@ -97,4 +103,8 @@ def main(unchanged_runs: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 20)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--unchanged-runs", type=int, default=20)
+    parser.add_argument("--no-faults", action="store_true")
+    args = parser.parse_args()
+    main(args.unchanged_runs, faults=not args.no_faults)

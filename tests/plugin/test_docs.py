@@ -72,7 +72,7 @@ def table_under(heading):
 
 
 def test_the_references_tables_hold_what_the_code_has(project):
-    flags = set(re.findall(r"--opprof[a-z-]*[a-z]", project.run("--help").text))
+    flags = set(re.findall(r"(?m)^  (--opprof[a-z-]*)", project.run("--help").text))
     assert set(table_under("Flags")) == flags
     assert set(table_under("The `perf` marker")) == set(ARGUMENTS)
     assert set(table_under("Verdicts")) == set(WORST_FIRST)

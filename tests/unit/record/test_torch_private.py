@@ -25,6 +25,8 @@ INTERFACES = (
     "torch._inductor.codecache:PyCodeCache.modules",
     "torch._library.custom_ops:OPDEFS",
     "torch.compiler.config:cache_key_tag",
+    "torch.distributed.tensor._sharding_prop:ShardingPropagator._propagate_tensor_meta_non_cached",
+    "torch.distributed.tensor._sharding_prop:ShardingPropagator.propagate_op_sharding_non_cached",
 )
 
 
