@@ -9,7 +9,7 @@ BY_HAND := (q @ k.mT / q.shape[-1] ** 0.5).softmax(dim=-1) @ v
 DEVICE ?= cuda
 ON_DEVICE := PYTHONPATH="$(CURDIR)/build/gpu/site" $(PYTHON)
 
-MARKS = not slow
+QUICK = --quick
 
 .PHONY: demo test test-all lint gpu
 
@@ -25,11 +25,11 @@ demo: .venv/ready
 	$(DEMO) --opprof --opprof-report=../../reports/opprof.html; test $$? -eq 1
 	@echo "The planted regression was caught. The report is $(CURDIR)/reports/opprof.html"
 
-test-all: MARKS =
+test-all: QUICK =
 test test-all: .venv/ready
 	$(BIN)/python -m compileall -q pytest_opprof
-	$(BIN)/pytest -q -n 2 --dist=worksteal -m "$(MARKS)"
-	$(BIN)/pytest examples -q -n 2 --opprof-work-only --opprof-strict
+	$(BIN)/pytest tests -q -n 2 --dist=worksteal $(QUICK)
+	$(BIN)/pytest examples -q -n 2 --opprof-work-only --opprof-strict $(if $(QUICK),-k "not small_llm")
 
 lint: .venv/ready
 	$(BIN)/ruff check .

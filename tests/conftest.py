@@ -24,6 +24,21 @@ forked_python.compile_templates_once()
 _projects = itertools.count(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, slow = set(), []
+    for item in items if config.option.quick else ():
+        if marker := item.get_closest_marker("slow"):
+            if item.function in seen or not marker.kwargs.get("but_first_case"):
+                slow.append(item)
+            seen.add(item.function)
+    config.hook.pytest_deselected(items=slow)
+    items[:] = [item for item in items if item not in slow]
+
+
 @pytest.fixture(scope="session")
 def fork_server(tmp_path_factory):
     with forked_python.server(tmp_path_factory.mktemp("fork") / "socket") as address:

@@ -86,6 +86,7 @@ def firefox(tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_the_timeline_draws_zooms_pans_selects_and_searches(firefox, tmp_path):
     path = tmp_path / "opprof.html"
     write_report(path, mixed_results(), lambda _: [("current", device_trace())], {})

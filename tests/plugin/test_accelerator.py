@@ -86,6 +86,7 @@ LARGE = """
     [(25, 0, {}), (60, 0, {}), (0, "Memory(60)", {}), (60, 0, {"SILENT": 1})],
     ids=["three copies fit", "in a fixture", "in the test", "the card does not say"],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_a_large_model_is_compared_and_leaves_the_next_test_its_memory(
     gpu, tmp_path, share, in_test, settings
 ):
@@ -199,6 +200,7 @@ def test_a_profile_that_lost_kernels_is_retried(gpu, bad_profiles, verdict, prof
 
 
 @pytest.mark.parametrize("device", ["xpu", "mtia", "hpu", "privateuseone", "npu", "mps"])
+@pytest.mark.slow(but_first_case=True)
 def test_other_devices_are_found_and_gated(gpu, device):
     gpu.write(STEP)
     result = gpu.update(FAKE_DEVICE=device).only
@@ -215,6 +217,7 @@ def test_other_devices_are_found_and_gated(gpu, device):
         ("npu", "ascend/level1_rank0_ascend_pt", 187, 8873.757),
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_replayed_recordings(gpu, real_traces, device, path, kernels, time_us):
     gpu.write(f"""
         from fake_gpu import kernel, recorded_kernels_us
@@ -424,6 +427,7 @@ def test_a_pair_takes_its_profiled_steps_in_turns(gpu):
 
 
 @pytest.mark.parametrize("error", ["is busy or unavailable", "See `cudaErrorDevicesUnavailable'"])
+@pytest.mark.slow(but_first_case=True)
 def test_a_gpu_in_exclusive_mode_is_judged_by_its_one_process(gpu, monkeypatch, error):
     monkeypatch.setenv("ERROR", error)
     gpu.write(STEP)

@@ -32,6 +32,7 @@ def test_no_baseline_is_counted_and_fails_under_strict(project):
         (lambda data: data.replace(b'"cpu_us": [', b'"cpu_us": [1, '), "is damaged"),
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_a_damaged_file_fails_its_test_alone_until_an_update(project, damage, message):
     """Field case."""
     project.write(TWO)
@@ -265,6 +266,7 @@ LAYERS = """
 
 
 @pytest.mark.parametrize("flags", [[], ["--opprof-work-only"]])
+@pytest.mark.slow(but_first_case=True)
 def test_a_small_change_gives_a_small_diff(project, flags):
     lines = [f"            x.add({n}).sin()" for n in range(60)]
     texts = []

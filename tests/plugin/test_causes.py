@@ -170,6 +170,7 @@ def first_lines(run):
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
+@pytest.mark.slow(but_first_case=True)
 def test_the_first_lines_name_the_cause(project, source, plant, words):
     project.write(source)
     assert project.update().ret == 0
@@ -182,6 +183,7 @@ def test_the_first_lines_name_the_cause(project, source, plant, words):
     [(GENERATE, "no cache", "", "improved"), (FORWARD, "", "clone", "unchanged")],
     ids=["cache", "clone"],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_good_changes_pass(project, source, before, after, verdict):
     project.write(source)
     project.update(PLANT=before)
@@ -203,6 +205,7 @@ def test_a_small_operators_dtype_is_no_cause_however_slow_it_happened_to_be():
     assert cause.startswith("the step makes the same calls on larger shapes")
 
 
+@pytest.mark.slow
 def test_lines_that_merely_moved_are_no_change(project):
     project.write(FORWARD)
     project.update()
@@ -283,6 +286,7 @@ def test_line_timings_for_a_named_function(project):
         ("opprof(lambda: (spend(1000), burn()))", "other processes"),
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_work_that_cannot_be_seen_is_said(project, step, words):
     project.write(f"""
         import subprocess

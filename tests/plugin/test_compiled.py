@@ -159,6 +159,7 @@ def test_packaged_models_are_counted_or_listed(project):
 
 @pytest.mark.real_start  # Inductor reads its settings as it is imported
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.slow
 def test_a_broken_fusion_names_its_lines(project, tmp_path):
     from torch._dynamo.utils import CompilationMetrics
 

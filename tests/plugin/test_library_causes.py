@@ -87,6 +87,7 @@ def first_lines(run):
         ("leak", ["held by Metric.preds in imaging/__init__.py", "imaging/__init__.py:31"]),
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_the_first_lines_name_the_place_in_the_library(project, plant, words):
     project.update()
     lines = first_lines(project.check(PLANT=plant))
@@ -109,6 +110,7 @@ def test_python_calls_are_exact_and_gated_only_on_request(project):
     assert (result["metric"], result["culprits"][0]["op"]) == ("python_calls", "added_tokens")
 
 
+@pytest.mark.slow
 def test_the_edited_function_is_named_and_its_diff_shown(project):
     source = """
         def product(x): return x @ x

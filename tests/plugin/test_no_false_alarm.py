@@ -32,6 +32,7 @@ FALLS_BACK = """
 
 
 @pytest.mark.parametrize("mode", ["--opprof", WORK_ONLY])
+@pytest.mark.slow
 def test_work_is_held_to_what_the_old_code_does_on_this_hardware(project, mode):
     def verdict(**settings):
         return project.run(mode, runs=2, **settings).only["verdict"]
@@ -73,6 +74,7 @@ def test_a_new_version_in_a_build_file_leaves_python_tests_their_old_code(projec
 @pytest.mark.parametrize(
     ("fixtures", "check"), [("", "pass"), (", caplog", "assert caplog.records[0].exc_info")]
 )
+@pytest.mark.slow(but_first_case=True)
 def test_what_the_log_capture_holds_is_no_leak(project, fixtures, check):
     project.write(f"""
         import logging

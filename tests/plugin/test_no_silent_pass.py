@@ -66,6 +66,7 @@ def compare(project, old, new, *args, **keywords):
         ("mm()", "threading.Thread(target=mm, args=[4]).start()", "flops"),
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_more_work_fails(project, old, new, metric):
     random.seed(0)
     run = compare(project, old, new, WORK_ONLY)
@@ -84,6 +85,7 @@ def test_more_work_fails(project, old, new, metric):
         ("mm()", "mm(), ring.append(bytes(200_000))"),
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_work_that_only_varies_passes(project, old, new):
     random.seed(0)
     assert compare(project, old, new, WORK_ONLY).only["verdict"] == "unchanged"
@@ -131,6 +133,7 @@ def test_a_baseline_that_lacks_the_new_counts_stays_green(project):
 
 @pytest.mark.parametrize("paired", [False, True])
 @pytest.mark.parametrize("period", [5, 10])
+@pytest.mark.slow(but_first_case=True)
 def test_a_slow_step_now_and_then_fails_by_the_mean(project, period, paired):
     source = TEMPLATE.format(old="pass", new=f"n % {period} or spend(11_000)")
     project.write(source)

@@ -179,6 +179,7 @@ def test_a_budget_holds_a_costly_step_that_comes_at_no_fixed_period(project):
     assert project.check(WORK_ONLY).only["verdict"] == "over_budget"
 
 
+@pytest.mark.slow
 def test_an_update_of_one_measurement_leaves_its_siblings_reference_alone(project):
     source = """
         def test_step(opprof):

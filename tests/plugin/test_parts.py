@@ -85,6 +85,7 @@ def test_steps_takes_items_as_a_count_or_as_what_to_loop_over(project):
 @pytest.mark.parametrize(
     ("times", "metric"), [("1000, 100", "first_item_us"), ("100, 113", "item_us")]
 )
+@pytest.mark.slow(but_first_case=True)
 def test_a_streams_first_and_further_items_are_gated_apart(project, times, metric):
     project.write(STREAM)
     first = project.update().only

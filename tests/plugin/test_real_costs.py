@@ -134,6 +134,7 @@ def test_a_result_whose_work_is_still_to_come_is_refused(project, result, refuse
     assert (run.ret, "its work would not be measured" in run.text) == (refused, refused)
 
 
+@pytest.mark.slow
 def test_the_collector_is_left_as_it_was(project):
     gc.unfreeze()  # as in a user's process
     before = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count(), gc.callbacks[:]

@@ -28,6 +28,7 @@ def test_step(opprof):
 
 
 @pytest.mark.parametrize("fake", [0, 1])
+@pytest.mark.slow(but_first_case=True)
 def test_a_small_quadratic_term_is_found_and_named(project, fake):
     project.write(SWEEP)
     assert project.update(FAKE=fake).ret == 0

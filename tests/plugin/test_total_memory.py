@@ -28,6 +28,7 @@ def test_step(opprof):
 WEIGHT_BYTES = 2 * 4 * (2 * 128 * 512 + 512 + 128)
 
 
+@pytest.mark.slow
 def test_fake_and_real_tensors_give_the_same_figures(project):
     project.write(TRAINING)
     real, fake = (project.check("--opprof-work-only", FAKE=fake).only for fake in (0, 1))
@@ -178,6 +179,7 @@ def test_checkpointing_counts_only_what_it_computes_again(project, last):
 
 
 @pytest.mark.parametrize("how", ["sharded", "split"])
+@pytest.mark.slow
 def test_one_cpu_gates_a_rank_of_64(project, how):
     project.write(f"""
     from contextlib import nullcontext

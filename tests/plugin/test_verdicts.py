@@ -127,6 +127,7 @@ def test_a_confirmed_gain_excuses_more_flops_unless_they_have_a_tolerance(projec
 @pytest.mark.parametrize(
     ("change", "metric"), [("y.clone()", "peak_bytes"), ("kept.append(y)", "retained_bytes")]
 )
+@pytest.mark.slow(but_first_case=True)
 def test_no_gain_excuses_a_higher_peak_or_a_leak(project, change, metric):
     project.write(WORK.format(change=change))
     project.update()

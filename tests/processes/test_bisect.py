@@ -93,6 +93,7 @@ def test_it_resumes_steps_over_a_broken_commit_and_touches_nothing(repository, m
     assert [path.name for path in repository.outside.glob("opprof*/**/*")] == []
 
 
+@pytest.mark.slow
 def test_todays_test_finds_more_work_from_before_it_existed(repository):
     product = "torch.ones(8, 8) @ torch.ones(8, {})"
     good = commit_library(repository, "Begin", extra=product.format(8))

@@ -17,6 +17,7 @@ def doctor(project, monkeypatch, capsys):
     return lambda *args: (cli.main(["doctor", *args]), capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_sound_device_passes_every_check(doctor):
     status, output = doctor("--json")
     found = json.loads(output)

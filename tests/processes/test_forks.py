@@ -53,6 +53,7 @@ def test_replicas_share_nothing_that_would_break_them(project, at_import, in_tes
 
 
 @pytest.mark.real_start
+@pytest.mark.slow
 def test_a_variable_that_is_set_before_torch_is_imported_still_takes_effect(project, tmp_path):
     project.pytester.makeconftest(
         "import os; os.environ['TORCH_COMPILE_JOB_ID'] = 'mine'; import torch"
@@ -74,6 +75,7 @@ def test_the_projects_own_version_of_a_package_that_torch_imports_is_used(projec
     assert lines(tmp_path / "log") == ["collected"] * 2  # in a fork, and then afresh
 
 
+@pytest.mark.slow
 def test_checkouts_of_several_commits_hold_a_file_once(project, tmp_path):
     (project.path / "weights.bin").write_bytes(bytes(5000))
     source = f"""

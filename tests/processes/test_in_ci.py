@@ -61,6 +61,7 @@ def files(folder):
 @pytest.mark.parametrize(
     "options", [["--depth=1"], ["--filter=tree:0"], ["--depth=1", "--filter=blob:none"]]
 )
+@pytest.mark.slow(but_first_case=True)
 def test_what_a_clone_lacks_is_fetched_and_its_git_folder_is_left_alone(team, job, options):
     (team.path / "large.bin").write_text("only between the baseline and today")
     (team.path / "later.py").write_text("LATER = 1")
@@ -86,6 +87,7 @@ def test_a_cache_of_fetched_commits_serves_a_later_clone(team, job, tmp_path):
 
 
 @pytest.mark.parametrize("ref", ["origin/main", "HEAD~2"])
+@pytest.mark.slow(but_first_case=True)
 def test_the_other_side_of_a_paired_run_is_fetched(team, job, ref):
     team.git("switch", "-qc", "topic")
     write_model(team, 1250, "slower"), team.commit()
@@ -93,6 +95,7 @@ def test_the_other_side_of_a_paired_run_is_fetched(team, job, ref):
     assert check(team, f"--opprof-against={ref}").only["verdict"] == "regressed"
 
 
+@pytest.mark.slow
 def test_a_shallow_clone_is_bisected(team, job, monkeypatch, tmp_path, capsys):
     culprit = write_model(team, 1250, "slower")
     team.commit("later")
@@ -228,6 +231,7 @@ def test_git_refusing_a_containers_workspace_is_named(team):
 @pytest.mark.parametrize(
     ("time_us", "verdict"), [(None, "unchanged"), (1001, "unchanged"), (1250, "regressed")]
 )
+@pytest.mark.slow(but_first_case=True)
 def test_code_is_judged_on_todays_packages(team, time_us, verdict):
     edit_environment(team.baseline_file(), torch="2.0.0")
     team.commit()
@@ -277,6 +281,7 @@ def native(project, tmp_path, monkeypatch):
     return change
 
 
+@pytest.mark.slow
 def test_the_old_side_is_built_once(project, native, tmp_path):
     native(1600)
     assert "--opprof-build=" in project.check(runs=2).only["reason"]
@@ -287,6 +292,7 @@ def test_the_old_side_is_built_once(project, native, tmp_path):
     assert len((tmp_path / "builds").read_text()) == 1
 
 
+@pytest.mark.slow
 def test_a_build_finds_shared_paths_and_its_products_outlast_the_run(project, native):
     (project.path / "build.py").write_text(
         "import os\n"
@@ -321,6 +327,7 @@ def test_native_source_that_the_step_does_not_use_costs_no_verdict(team):
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "unchanged"), (2, "regressed")])
+@pytest.mark.slow(but_first_case=True)
 def test_after_a_native_change_on_the_base_later_changes_are_held_to_the_base(
     project, native, factor, verdict
 ):
@@ -334,6 +341,7 @@ def test_after_a_native_change_on_the_base_later_changes_are_held_to_the_base(
 @pytest.mark.parametrize(
     ("base_us", "own_us", "passes"), [(1300, 1310, True), (1300, 1600, False), (1080, 1160, False)]
 )
+@pytest.mark.slow(but_first_case=True)
 def test_a_change_fails_only_for_what_it_adds(team, base_us, own_us, passes):
     base = write_model(team, base_us, "on main")
     team.git("switch", "-qc", "topic")
@@ -378,6 +386,7 @@ def test_a_sound_base_is_not_blamed_for_what_a_change_sets_outside_the_code(proj
     assert project.check("--opprof-work-only", "--opprof-base=main", SIZE=size).ret == 1
 
 
+@pytest.mark.slow
 def test_a_regressed_base_is_at_fault_although_the_change_edits_its_requirements(team):
     base = write_model(team, 1300, "on main")
     team.git("switch", "-qc", "topic")
@@ -402,6 +411,7 @@ def test_a_base_that_was_never_held_to_the_baseline_excuses_nothing(team):
 
 
 @pytest.mark.parametrize("committed", [True, False])
+@pytest.mark.slow(but_first_case=True)
 def test_a_moved_test_is_paired_with_its_old_self(team, committed):
     (team.path / "test_it.py").unlink()
     team.write(TEST.replace("test_step", "test_forward"), "test_moved.py")

@@ -14,6 +14,7 @@ PAIRED, WORK_ONLY = "--opprof-against=HEAD", "--opprof-work-only"
         pytest.param("early.py", ["-p", "early"], marks=pytest.mark.real_start),
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_a_variable_that_the_new_code_sets_stays_on_its_side(project, file, args):
     project.write("def test_step(opprof): opprof(torch.ones, int(setting('SIZE')))")
     (project.path / "early.py").touch()
@@ -35,6 +36,7 @@ sys.meta_path.insert(0, Finder)
 
 
 @pytest.mark.parametrize("install", ["import sys; sys.path.append({src!r})", FINDER])
+@pytest.mark.slow(but_first_case=True)
 def test_a_child_process_of_the_old_side_imports_the_old_code(project, tmp_path, install):
     (tmp_path / "sitecustomize.py").write_text(install.format(src=str(project.path / "src")))
     (package := project.path / "src/library").mkdir(parents=True)
@@ -64,6 +66,7 @@ def test_an_installed_copy_that_lacks_the_edit_is_not_compared_with_itself(proje
     assert "installed copy of src/library/__init__.py" in run.only["reason"]
 
 
+@pytest.mark.slow
 def test_each_side_builds_its_extensions_and_keys_its_graphs_apart(project, tmp_path):
     project.pytester.makeconftest("import os; os.environ['TORCH_EXTENSIONS_DIR'] = 'builds'")
     project.write("""

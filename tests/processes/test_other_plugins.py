@@ -36,6 +36,7 @@ def recorded(project):
     ],
     ids=lambda args: args[1],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_the_same_verdicts_beside(recorded, args):
     run = recorded.check(*args, SLOW=2, runs=2, subprocess=True)
     assert run.verdicts == ONE_SLOW
@@ -143,6 +144,7 @@ def test_exitfirst_then_last_failed(recorded):
     assert (run.verdicts, run.only["processes"]) == ({"test_step": "regressed"}, 2)
 
 
+@pytest.mark.slow
 def test_pdb_opens_on_the_verdict_and_later_tests_are_still_measured(recorded, monkeypatch):
     monkeypatch.setenv("SLOW", "2")
     args = ("-p", "opprof", "--opprof", "--opprof-runs=2", "--pdb")
@@ -153,6 +155,7 @@ def test_pdb_opens_on_the_verdict_and_later_tests_are_still_measured(recorded, m
 @pytest.mark.parametrize(
     "mode", ["load", "loadscope", "loadfile", "loadgroup", "worksteal", "each"]
 )
+@pytest.mark.slow(but_first_case=True)
 def test_every_way_to_distribute(recorded, mode):
     recorded.write('pytestmark = pytest.mark.xdist_group("a")' + TWO)
     run = recorded.check("-n2", f"--dist={mode}", SLOW=2)
@@ -174,6 +177,7 @@ def test_a_crashing_worker_loses_only_its_own_test(recorded):
     assert (run.verdicts, recorded.baselines()) == ({"test_other": "unchanged"}, before)
 
 
+@pytest.mark.slow
 def test_socket_workers_with_folders_of_their_own(recorded, tmp_path):
     shutil.rmtree(recorded.path / "reports")
     servers, args = (

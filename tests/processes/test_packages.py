@@ -48,6 +48,7 @@ def install(project, tmp_path_factory, monkeypatch):
     sys.modules.pop("blurring", None)
 
 
+@pytest.mark.slow
 def test_an_upgrade_is_judged_against_the_old_version(project, install):
     install("1.0")
     project.update()

@@ -83,6 +83,7 @@ sys.meta_path.append(Finder())
 
 @pytest.mark.parametrize("install", ["path", "hook", "copy", "import"])
 @pytest.mark.real_start
+@pytest.mark.slow(but_first_case=True)
 def test_an_installed_project_does_not_leak_into_the_other_side(
     repository, monkeypatch, tmp_path, install
 ):
@@ -125,6 +126,7 @@ def test_a_test_that_fails_on_the_other_side_is_not_compared(repository):
         ("1 / 0", 18_000, "regressed", "unconfirmed: in a replica the test failed"),
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_trouble_on_this_side_alone_is_no_pass(repository, trouble, time_us, verdict, reason):
     write_library(repository, time_us, extra=f"IN_REPLICA and {trouble}")
     run = repository.run("--opprof-against=HEAD", runs=None)
@@ -132,6 +134,7 @@ def test_trouble_on_this_side_alone_is_no_pass(repository, trouble, time_us, ver
     assert reason in run.only["reason"]
 
 
+@pytest.mark.slow
 def test_another_interpreter_prefers_its_own_libraries_to_this_sides_pythonpath(
     repository, tmp_path
 ):
@@ -159,6 +162,7 @@ FALLS_BACK = """
 
 
 @pytest.mark.parametrize("case", ["ref", "folder", "native source changed"])
+@pytest.mark.slow(but_first_case=True)
 def test_an_ignored_build_product_serves_the_other_side_too(repository, tmp_path, case):
     (repository.path / ".gitignore").write_text("_fast.py")
     (repository.path / "src/library/_fast.py").write_text("TIME_US = 1000")

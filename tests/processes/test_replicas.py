@@ -54,6 +54,7 @@ def replica_pids(project):
         ("time.sleep(600)", "a replica hung for 3 s"),
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_a_replica_in_trouble_leaves_no_verdict_and_no_orphan(project, trouble, reason):
     project.write(TROUBLE.format(trouble=trouble))
     project.update()

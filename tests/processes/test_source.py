@@ -69,6 +69,7 @@ def test_a_fresh_clone_of_a_squashed_branch_from_another_cpu(project, tmp_path, 
         assert "fetch-depth: 0" in (tmp_path / "shallow" / output).read_text()
 
 
+@pytest.mark.slow
 def test_without_git_a_snapshot_serves_and_an_update_accepts(recorded):
     assert recorded.check(runs=None).only["compared_with"] == "samples"
     write_model(recorded, 300)
@@ -94,6 +95,7 @@ def test_stored_only_runs_no_old_code(recorded):
     assert "WARNING" not in run.text
 
 
+@pytest.mark.slow
 def test_a_slowdown_of_both_sides_is_outside_the_repository(project):
     project.write(STEP)
     project.update()
@@ -118,6 +120,7 @@ def test_an_edit_between_the_update_and_its_commit_is_still_compared(recorded):
         ("1 / 0", "on the old side the test failed (ZeroDivisionError"),
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_a_commit_that_is_not_the_baselines_code_gives_way_to_samples(recorded, extra, warning):
     write_model(recorded, extra=extra)
     recorded.commit()
@@ -128,6 +131,7 @@ def test_a_commit_that_is_not_the_baselines_code_gives_way_to_samples(recorded, 
 
 
 @pytest.mark.parametrize("explain", [True, False])
+@pytest.mark.slow(but_first_case=True)
 def test_an_upgraded_package_is_named_and_an_update_refreshes_it(
     project, tmp_path, monkeypatch, explain
 ):
@@ -159,6 +163,7 @@ def test_an_upgraded_package_is_named_and_an_update_refreshes_it(
     assert stored() == {"helper-lib": "2.0"}
 
 
+@pytest.mark.slow
 def test_each_baseline_has_its_own_commit_under_xdist_and_few_are_alive(project, tmp_path):
     source = """
         import atexit

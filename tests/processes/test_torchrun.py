@@ -209,6 +209,7 @@ def test_later():
 """
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_while_another_is_in_a_collective(project):
     project.write(LOST)
     run = run_job(project, "--opprof", "--opprof-replica-timeout=2.5", PLANT="raise")

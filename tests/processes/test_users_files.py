@@ -71,6 +71,7 @@ def test_old_code_cannot_change_the_users_files(project, tmp_path, monkeypatch, 
         "opprof(spend, 1000 if os.path.exists('data/large.bin') else 9000)",
     ],
 )
+@pytest.mark.slow(but_first_case=True)
 def test_a_large_file_that_the_old_side_misses_is_named_and_can_be_shared(project, use):
     (project.path / ".gitignore").write_text("data")
     project.write(f"def test_step(opprof): open('data/small.txt').close(); {use}")
@@ -86,6 +87,7 @@ def test_a_large_file_that_the_old_side_misses_is_named_and_can_be_shared(projec
     assert project.run("--opprof-against=HEAD", runs=None).only["verdict"] == "unchanged"
 
 
+@pytest.mark.slow
 def test_a_neighbour_of_the_project_that_the_old_side_misses_is_named(project, tmp_path):
     neighbour = f"../{tmp_path.name}"
     (tmp_path / "cache").touch()

@@ -1,6 +1,9 @@
 import itertools
 
+import pytest
 
+
+@pytest.mark.slow
 def test_workers_give_the_same_verdicts_and_never_measure_at_once(project):
     """Field case: 4 measured and 20 plain tests, one three times slower."""
     project.write("""
