@@ -26,7 +26,7 @@ from torch.optim.optimizer import (
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from pytest_opprof.model.work import MemoryKind
-from pytest_opprof.record.torch_private.c10d import mark_unsent
+from pytest_opprof.record.torch_private.c10d import mark_unsent, process_group_backend
 from pytest_opprof.record.torch_private.dispatch import (
     OperatorWatch,
     is_bookkeeping,
@@ -51,6 +51,7 @@ class Block:
     device: str | None  # None if it holds no data
     first_bytes: int = 0  # if it was alive before the watch began
     size_bytes: int = 0
+    was_sent: bool = False
 
 
 class StorageWatch(OperatorWatch):
@@ -137,6 +138,8 @@ class StorageWatch(OperatorWatch):
             self._see(tensor, "gradients" if in_accumulation else None, is_new=True)
         if self.marks:
             mark_unsent(func, args, result)
+        elif getattr(func, "namespace", "") == "c10d" and process_group_backend() != "fake":
+            self._count_as_freed(inputs)
         self.mark()
         return result
 
@@ -178,11 +181,19 @@ class StorageWatch(OperatorWatch):
         block.kind = kind or block.kind
         self._resize(block, size_bytes)
 
+    def _count_as_freed(self, sent: list[torch.Tensor]) -> None:
+        """As in a profile, since gloo's threads let go of them at a time of their own."""
+        for tensor in (t for t in sent if t.is_cpu and t.layout is torch.strided):
+            block, _ = self._live.get(id(tensor.untyped_storage()), (None, None))
+            if block and not block.first_bytes:
+                self._resize(block, 0)
+                block.was_sent = True
+
     def _free(self, key: int) -> None:
         self._resize(self._live.pop(key)[0], 0)
 
     def _resize(self, block: Block, size_bytes: int) -> None:
-        if size_bytes != block.size_bytes:
+        if size_bytes != block.size_bytes and not block.was_sent:
             self.changes.append((block, size_bytes - block.size_bytes))
             block.size_bytes = size_bytes
 
