@@ -33,7 +33,7 @@ SUMMARIES = {
 _SWITCHES = {
     "update": "measure and store baselines; implies --opprof",
     "work_only": "count work and skip timing",
-    "stored_only": "compare time with the stored samples, and never run the baseline's code",
+    "stored_only": "compare time with the stored samples, and never run the old code",
     "only": "keep only the tests with the perf marker or the opprof fixture",
     "strict": "fail on new, inconclusive and unmeasured too",
     "benchmarks": "measure pytest-benchmark's tests too, as they are written",
@@ -43,7 +43,7 @@ _SWITCHES = {
 }
 _VALUES = {
     "against": ("REF_OR_DIR", "paired run against another commit or checkout; implies --opprof"),
-    "against_python": ("PATH", "the other side's interpreter; implies --opprof"),
+    "against_python": ("PATH", "the old code's interpreter; implies --opprof"),
     "base": ("REF", "the branch that this change will join (default: the pull request's, in CI)"),
     "build": ("COMMAND", "builds native code in place, in a checkout of the old code"),
     "runs": (
@@ -166,7 +166,7 @@ def read_settings(config: pytest.Config) -> Settings:
         )
     if value("stored_only") and "restore_packages" in flags:
         raise pytest.UsageError(
-            "--opprof-stored-only runs no old side; drop it or --opprof-restore-packages"
+            "--opprof-stored-only runs no old code; drop it or --opprof-restore-packages"
         )
     for name in ("update", "stored_only", "restore_packages") if paired else ():
         if name in flags or (name == "update" and value(name)):

@@ -1,4 +1,4 @@
-"""The trial on an accelerator: 200 unchanged tests and 20 at +5%, at a tolerance of 2%."""
+"""The trial on an accelerator: 50 unchanged tests and 10 at +5%, at a tolerance of 2%."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ NAMES = (
     *("matmul", "add", "softmax", "layer_norm", "transposed_copy"),
     *("sum", "sort", "attention", "convolution", "tiny"),
 )
-_UNCHANGED_RUNS, _COPIES, _SLOWED_COPIES = 5, 4, 2
+# On an H100 an unchanged test takes about 4 s, and a slowed one 15 s.
+_UNCHANGED_RUNS, _COPIES, _SLOWED_COPIES = 5, 1, 1
 _LIMIT_S = 480  # no run starts after this, so that the whole fits ten minutes
 
 
@@ -44,5 +45,5 @@ def run(trial: Trial, device: str) -> bool:
             print("Out of time: the remaining runs are left out.")
             return False
         pytest("check", one, "--opprof")
-    alarms, caught = (verdicts[level].count("regressed") for level in (0, 0.05))
-    return not alarms and caught >= 0.9 * len(verdicts[0.05])
+    alarms = {"regressed", "not_compared"} & {*verdicts[0]}
+    return not alarms and verdicts[0.05].count("regressed") >= 0.9 * len(verdicts[0.05])

@@ -8,7 +8,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-_NOT_COMPARED = ("not_compared", "unmeasured", "new")
+_FAILING = ("regressed", "over_budget", "not_compared")
+_NOT_COMPARED = ("unmeasured", "new")
 
 
 def share(verdicts: list[str], *wanted: str) -> str:
@@ -27,7 +28,7 @@ def rates(by_slowdown: dict[float, list[str]]) -> list[str]:
     )
     return [
         # A test that was never compared could not have raised an alarm.
-        share([verdict for verdict in unchanged if verdict not in _NOT_COMPARED], "regressed"),
+        share([verdict for verdict in unchanged if verdict not in _NOT_COMPARED], *_FAILING),
         share(unchanged, "improved"),
         share(unchanged, "inconclusive", *_NOT_COMPARED),
         "; ".join(caught) or "-",
@@ -47,7 +48,8 @@ def show(log: Path) -> None:
             for name, result in run["results"].items():
                 # A verdict that another gate gave says nothing of this one.
                 decided = gate == "check" or result.get("compared_with", gate) == gate
-                verdicts[run["plan"][name]].append(result["verdict"] if decided else "unmeasured")
+                counted = decided or result["verdict"] in _FAILING
+                verdicts[run["plan"][name]].append(result["verdict"] if counted else "unmeasured")
         unchanged = [run for run in runs if not any(run["plan"].values())]
         wall = f"{median(run['wall_s'] for run in unchanged):.1f} s" if unchanged else "-"
         print(f"| {gate} | {condition} | {' | '.join(rates(verdicts))} | {wall} |")

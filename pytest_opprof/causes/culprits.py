@@ -65,9 +65,12 @@ class Culprit(Struct):
 
     @property
     def changed_arguments(self) -> list[str]:
-        if not (self.old and self.new and self.old.path and self.new.path):
-            return []  # one side's are unknown
-        old, new = self.old.arguments, self.new.arguments
+        known = [
+            row.arguments for row in (self.old, self.new) if row and (row.path or row.arguments)
+        ]
+        if len(known) < 2:
+            return []
+        old, new = known
         names = (name for name in {**new, **old} if old.get(name) != new.get(name))
         return [_describe_argument(name, old.get(name), new.get(name)) for name in names]
 

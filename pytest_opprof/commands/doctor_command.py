@@ -31,10 +31,10 @@ def _doctor(args: argparse.Namespace) -> int:
 
     checks = []
     with examine(args.device) as (device, pending):
-        write("" if args.json else f"Checking {device}, which takes a minute or two\n")
+        write("" if args.json else f"Checking {device}, which takes up to a few minutes\n")
         for check in pending:
             checks.append(check)
-            line = f"{'ok' if check.ok else 'FAILED':6}  {check.name:17}  {printable(check.detail)}"
+            line = f"{'ok' if check.ok else 'FAILED':6}  {check.name:25}  {printable(check.detail)}"
             write("" if args.json else f"{line}\n")
     if args.json:
         write(

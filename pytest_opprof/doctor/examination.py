@@ -156,7 +156,7 @@ def check_noise(stored: Run, paired: Run) -> Check:
         by_samples = (1 + _STORED_THRESHOLD) * math.exp(_NINE_IN_TEN_THRICE * _spread(stored)) - 1
         figures = (
             f"expect to catch {by_pairs:+.0%} in a paired run, {by_pairs + _PAIRED_TOLERANCE:+.0%} "
-            f"beside a baseline's code, and {by_samples:+.0%} by stored samples"
+            f"in a check, and {by_samples:+.0%} by stored samples"
         )
         if by_pairs > _TOO_NOISY:
             raise _Failed(f"{figures}. {_QUIETER}")

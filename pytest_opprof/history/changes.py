@@ -102,7 +102,7 @@ def _against_other_machine(key: _Key, machine: str, old: Record, new: Record) ->
     accepted = new.accepted_change
     lines = [f"gates in place of the baseline of {machine}", *change.lines]
     if accepted is not None:
-        lines.insert(1, f"time {format_change(accepted)}, in turns with that baseline's code")
+        lines.insert(1, f"time {format_change(accepted)}, in turns with the old code")
         is_slower = accepted > (METRICS["time_us"].tolerance or 0)
         kind = "slower" if is_slower and kind != "more work" else kind
     elif new.samples and new.code != old.code:

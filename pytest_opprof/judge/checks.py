@@ -289,6 +289,6 @@ def _without_comparing_time(evidence: Evidence, rules: Rules) -> Check:
         why = evidence.failures[0].reason
     else:
         cause = evidence.no_source or _NO_OLD_CODE
-        why = f"this machine has no stored samples, and the baseline's code did not run: {cause}"
+        why = f"this machine has no stored samples, and the old code did not run: {cause}"
     reason = f"{now}time was not compared: {why}. {TIME_NOT_WANTED}"
     return Check("not_compared", None, reason, about_time=True)

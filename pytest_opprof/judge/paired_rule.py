@@ -21,6 +21,7 @@ from pytest_opprof.judge.estimators import (
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.judge.rule import Interval, classify, paying_for_looks
+from pytest_opprof.judge.stored_rule import was_busy
 from pytest_opprof.model.timing import Pair, is_busy_time, median_us, steps_us
 from pytest_opprof.model.units import format_us, plural
 
@@ -128,11 +129,14 @@ def _unless_slower_outside(evidence: Evidence, found: Comparison) -> Comparison:
     if fastest_us < _SLOWER_OUTSIDE * stored_us:
         return found
     remark = (
-        f"; the baseline's own code took {format_us(stored_us)} when it was recorded, so something "
+        f"; the old code took {format_us(stored_us)} when it was recorded, so something "
         "outside the repository has slowed both. Look at the machine, its settings and the data"
     )
     far = math.log(fastest_us / stored_us) > max(limits.FAR_PAST_NOISE, math.log1p(found.tolerance))
-    verdict: Verdict = "not_compared" if far else "inconclusive"
+    # A short turn seldom loses its core, so the first process shows the load better.
+    is_loaded = was_busy(evidence.record.samples) or was_busy(found.new + found.old)
+    is_noise = is_loaded and not is_busy_time(stored[0], metric)
+    verdict: Verdict = "not_compared" if far and not is_noise else "inconclusive"
     return replace(
         found, verdict=verdict, remark=remark, open=len(evidence.pairs) < 2, outdated=True
     )

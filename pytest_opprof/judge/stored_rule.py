@@ -24,11 +24,20 @@ BUSIER_MACHINE = (
     "the ranks waited longer for a core than the baseline's did, which may be the cause; try a "
     "quieter machine"
 )
+_ONLY_THE_LOAD_DIFFERS = (
+    "no file or package has changed since the baseline, and other programs kept this machine busy"
+)
 # One rank's wait is taken out. Those of the other ranks and of gloo's threads come on top of it.
 _WAITS_PER_KNOWN_WAIT = 4
 _CONTENDED_SHARE = 0.1  # a smaller wait cannot move a time by the default tolerance
 _PUNCTUAL = 0.0025  # only a clock brings a third of the steps this close together on a busy core
 _STEADIER = 0.75  # of the spread; taking out the wait halves that of a step that only computes
+
+
+def was_busy(samples: Sequence[Timing]) -> bool:
+    """Other programs took the core. They take its caches too, and no wait accounts for that."""
+    waited_us = sum(sum(sample.delay_us) for sample in samples)
+    return waited_us > _CONTENDED_SHARE * sum(sum(sample.wall_us) for sample in samples)
 
 
 def may_read_too_low(samples: Sequence[Timing]) -> bool:
@@ -106,9 +115,13 @@ def compare_samples(
         return found
     if estimate.value < -limit and not on_device and may_read_too_low(new):
         return replace(found, verdict="inconclusive", remark=f"; {BUSY_MACHINE}")
-    if estimate.value > limit and in_one_job and not on_device and waiting_may_explain(new, old):
-        found = replace(found, log_interval=Interval(min(interval.low, 0.0), interval.high))
-        return replace(found, verdict="inconclusive", remark=f"; {BUSIER_MACHINE}")
+    if estimate.value > limit and not on_device:
+        in_doubt = Interval(min(interval.low, 0.0), interval.high)
+        excused = replace(found, verdict="inconclusive", log_interval=in_doubt)
+        if in_one_job and waiting_may_explain(new, old):
+            return replace(excused, remark=f"; {BUSIER_MACHINE}")
+        if evidence.same_code and not in_one_job and was_busy(new):
+            return replace(excused, remark=f"; {_ONLY_THE_LOAD_DIFFERS}")
 
     fastest = [_fastest_ratio(sample, old, metric) for sample in new]
     scaled = [_scaled_ratio(sample, old, metric) for sample in new]

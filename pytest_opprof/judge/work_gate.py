@@ -206,7 +206,7 @@ def describe_work(old: Work, new: Work, *, but: Collection[str | None] = ()) -> 
     changes = [
         _describe(name, before, now)
         for name, before, now in pairs
-        if (before.low, before.high) != (now.low, now.high) and name not in (*but, "kernel_count")
+        if show_count(name, before) != show_count(name, now) and name not in (*but, "kernel_count")
         if name != "python_calls" or abs(now.median - before.median) > _FEW_CALLS * before.median
     ]
     same_flops = any(name == "flops" and before == now for name, before, now in pairs)

@@ -114,7 +114,7 @@ class Redirect:
             if moved := _in_checkout(name, self._roots.other):
                 return moved
             if not self._roots.is_built(spec.origin):
-                raise ModuleNotFoundError(f"No module named {name!r} on the other side", name=name)
+                raise ModuleNotFoundError(f"No module named {name!r} in the old code", name=name)
         return spec
 
     def leak(self) -> str | None:

@@ -158,7 +158,7 @@ class Sides:
         """The command runs where pytest's rootdir is."""
         below = rootdir.resolve().relative_to(root) if rootdir else Path()
         below = below if (folder / below).is_dir() else Path()
-        name = f"commit {side.commit[:10]}" if side.commit else "the baseline's code"
+        name = f"commit {side.commit[:10]}" if side.commit else "the old code"
         cache = self._cache(NATIVE) or self._pool.folder / NATIVE
         share = functools.partial(share_paths, root, files, self._shared_paths)
         build.provide(folder, below, files, cache, name, share)

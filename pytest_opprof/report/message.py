@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,7 +42,7 @@ def anchor(test: str, name: str | None) -> str:
 
 
 _SHOWN_CULPRITS = 3
-_MOST_NAME_CHARS = 100
+_MOST_NAME_CHARS = 95  # with its indent and dots, a line of 100
 _MOST_FUSED = 4
 _MOST_PARTS = 8
 
@@ -60,9 +61,17 @@ def explanation(result: Result) -> list[str]:
         more = len(result.culprits) - shown_culprits(result)
         which = "this accounts" if len(result.culprits) == 1 else "these account"
         which = f"with {more} more in the report, these account" if more else which
-        culprits.append(f"{which} for {share:.0%} of the +{format_us(result.slower_by_us)}")
+        culprits.append(f"{which} for {share:.0%} of the {_slowdown(result)}")
     lines = [headline(result), *result.causes, *culprits, *result.further_reasons]
     return [printable(line) for line in (*lines, *_describe_times(result), *result.notes)]
+
+
+def _slowdown(result: Result) -> str:
+    """On a device, the first line may give busy time although wall time grew by more."""
+    wall_by_us = (result.wall_us or 0) - (result.baseline_wall_us or 0)
+    is_other_time = result.metric != "wall_us" and result.time_us != result.wall_us
+    by_wall = is_other_time and math.isclose(wall_by_us, result.slower_by_us)
+    return f"+{format_us(result.slower_by_us)}{' in wall time' * by_wall}"
 
 
 def _describe_times(result: Result) -> Iterator[str]:

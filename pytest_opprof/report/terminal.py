@@ -25,7 +25,7 @@ _COMMIT_DIGITS = 10
 _REFERENCES = {
     "source": "the code at the last update",
     "samples": "stored samples",
-    "ref": "the other side",
+    "ref": "the old code",
 }
 _Columns = dict[str, Callable[[Result], str]]
 _WORK_COLUMNS: _Columns = {
@@ -144,7 +144,7 @@ def warnings(results: Sequence[Result]) -> list[str]:
         result.no_source for result in results if result.no_source and not result.stored
     )
     return [
-        f"the baseline's code did not run for {plural(count, 'measurement')}: {printable(reason)}"
+        f"the old code did not run for {plural(count, 'measurement')}: {printable(reason)}"
         for reason, count in reasons.most_common()
     ] + [printable(f"{result.test} {result.renamed}") for result in results if result.renamed]
 

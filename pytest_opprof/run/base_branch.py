@@ -69,7 +69,7 @@ def _is_at_fault(
     earlier.old_side, earlier.old_test = pending.old_side, pending.old_test
     if base.differs_in_setup:
         # The base has run with this change's packages and settings, which may be the cause. So
-        # it is held to the baseline's code as that runs now, and to no stored figure.
+        # it is held to the old code as that runs now, and to no stored figure.
         earlier.evidence.old_side = "ref"
         earlier.old_side = pending.old_side or Side(commit=pending.find_commit())
     else:
@@ -107,7 +107,7 @@ def _by_base_instead(
     result = instead.result
     result.compared_with, result.baseline_commit = "source", base.commit
     result.no_source = pending.evidence.no_source
-    result.notes.append("time is compared with the base, since the baseline's code cannot run")
+    result.notes.append("time is compared with the base, since the old code cannot run")
     return instead
 
 

@@ -49,29 +49,28 @@ def from_old_side(
 ) -> Sample:
     evidence = pending.evidence
     is_ref, first = evidence.old_side == "ref", not evidence.pairs
-    side = "the other side" if is_ref else "the old side"
     if done.leak:
         reason = (
-            f"{side} imported {done.leak} from this checkout, so the code would be compared with "
-            "itself. Remove the absolute path that leads there, or give that side its own "
+            f"the old code imported {done.leak} from this checkout, so the code would be compared "
+            "with itself. Remove the absolute path that leads there, or give it its own "
             "environment with --opprof-against-python"
         )
         return Sample(failure=Failure("input" if is_ref else "old side", reason, fails=is_ref))
     if done.stale_build:
         cure = _how_to_build(pending.old_side)
-        reason = f"{side} used {done.stale_build}, which was built from other native source. {cure}"
-        return Sample(failure=Failure("old side", reason))
+        reason = f"the old code used {done.stale_build}, which was built from other native source"
+        return Sample(failure=Failure("old side", f"{reason}. {cure}"))
     if done.missed:
-        return Sample(failure=Failure("old side", f"{side} {describe_miss(done.missed)}"))
+        return Sample(failure=Failure("old side", f"the old code {describe_miss(done.missed)}"))
     if is_ref and first and (done.absent or not (done.measured or done.failure or done.lost)):
-        return Sample(missing=f"{side} has no such {'test' if done.absent else 'measurement'}")
+        return Sample(
+            missing=f"the old code has no such {'test' if done.absent else 'measurement'}"
+        )
     measured, reason = find_measured(pending, done)
     if measured is None:
-        reason = f"on {side} {done.lost or reason}"
+        reason = f"in the old code {done.lost or reason}"
         if "No such file" in reason or "FileNotFoundError" in reason:
-            reason += (
-                f". That side has only the project's folder, less its large files. {SHARING_ADVICE}"
-            )
+            reason += f". It has only the project's folder, less its large files. {SHARING_ADVICE}"
         return Sample(failure=Failure("old side", reason))
     if pending.measured.fell_to_cpu and (device := measured.record.conditions.device) != "cpu":
         return Sample(failure=Failure("input", left_its_device(device), fails=True))

@@ -214,7 +214,7 @@ class Sampler:
             if own.record.conditions.device == "cpu" and own.compile_cache:
                 env[USUAL_CACHE_VARIABLE] = own.compile_cache
             done = self._ask_once(start_afresh(launch, env | _NO_REMOTE_CACHES), run, pending)
-        where = "on the old side" if old_side else "in a further process"
+        where = "in the old code" if old_side else "in a further process"
         measured, reason = find_measured(pending, done)
         if measured is None:
             raise _NoCompileTime(f"{where} {done.lost or reason}")

@@ -190,12 +190,10 @@ class Verdicts:
             )
         result.machine = self._machine(pending)
         paired, old = self._settings.paired, pending.old_measured
-        traces = [*pending.timelines] or [
-            ("this side" if paired else "this run", pending.measured.trace)
-        ]
+        traces = [*pending.timelines] or [("this run", pending.measured.trace)]
         # A second timeline for every passing test would double the report.
         if old and (paired or result.verdict != "unchanged"):
-            traces.append(("the other side" if paired else "the baseline's code", old.trace))
+            traces.append(("the old code", old.trace))
         record = (decision.store or pending.evidence.record) if self._settings.update else None
         store = decision.store is not None
         return Entry(result, self._machine(pending), record, store, [t for t in traces if t[1]])

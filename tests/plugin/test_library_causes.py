@@ -6,7 +6,9 @@ import pytest
 
 from pytest_opprof.causes.diagnosis import diagnose
 from pytest_opprof.count.rows import per_step
+from pytest_opprof.judge.result import Result
 from pytest_opprof.model.work import Count, Frame, Row, Work
+from pytest_opprof.report.message import explanation
 
 LIBRARY = """\
 import os, fake_time, torch
@@ -285,3 +287,23 @@ def test_a_cause_that_is_not_found_is_said_to_be():
     assert found.causes == [
         "the cause was not found: no operator or function explains much of the time"
     ]
+
+
+def test_a_new_layout_is_named_in_a_model_that_has_no_line_of_yours(project):
+    project.write("""
+        def test_step(opprof):
+            more = setting("SLOW") > 1
+            layout = torch.contiguous_format if more else torch.channels_last
+            x = torch.ones(1 + more, 8, 16, 16).to(memory_format=layout)
+            opprof(torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3)), x)
+    """)
+    project.update("--opprof-work-only")
+    culprit = project.check("--opprof-work-only", SLOW=2).only["culprits"][0]
+    assert culprit["changed_arguments"] == ["input's layout channels_last -> contiguous"]
+
+
+def test_a_share_of_wall_time_says_so_below_a_devices_busy_time():
+    result = Result(test="t", device="cuda", verdict="regressed", metric="time_us", reason="212 us")
+    result.time_us, result.wall_us, result.baseline_wall_us = 212, 1700, 1400
+    result.slower_by_us, result.share_explained = 300, 0.08
+    assert explanation(result)[-1].endswith("8% of the +300 us in wall time")

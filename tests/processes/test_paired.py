@@ -116,7 +116,7 @@ def test_a_test_that_fails_on_the_other_side_is_not_compared(repository):
     write_library(repository, 1000, budget_us=2000)
     run = repository.run("--opprof-against=HEAD")
     assert (run.ret, run.only["verdict"]) == (1, "not_compared")
-    assert "on the other side the test failed (ZeroDivisionError" in run.only["reason"]
+    assert "in the old code the test failed (ZeroDivisionError" in run.only["reason"]
 
 
 @pytest.mark.parametrize(

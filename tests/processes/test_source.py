@@ -117,7 +117,7 @@ def test_an_edit_between_the_update_and_its_commit_is_still_compared(recorded):
     ("extra", "warning"),
     [
         ("torch.ones(8)", "does not do the work that the baseline holds (kernels 0 -> 1)"),
-        ("1 / 0", "on the old side the test failed (ZeroDivisionError"),
+        ("1 / 0", "in the old code the test failed (ZeroDivisionError"),
     ],
 )
 @pytest.mark.slow(but_first_case=True)

@@ -62,7 +62,7 @@ class _Redirect:
         if (old := _counterpart(spec.origin)) == spec.origin:
             return spec
         if not os.path.isfile(old):
-            raise ModuleNotFoundError(f"No module named {name!r} on the other side", name=name)
+            raise ModuleNotFoundError(f"No module named {name!r} in the old code", name=name)
         self._redirected.add(name)
         kind = machinery.SourceFileLoader if old.endswith(".py") else machinery.ExtensionFileLoader
         found = machinery.ModuleSpec(name, kind(name, old), origin=old)

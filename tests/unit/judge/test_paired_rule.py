@@ -92,3 +92,14 @@ def test_a_regression_stands_although_the_machine_has_slowed_both_sides():
 def test_a_budget_is_held_to_the_time_that_the_result_shows():
     found = result(STEADY.pairs(1000), rules=Rules(budgets={"budget_us": 500}))
     assert (found.verdict, found.time_us) == ("over_budget", pytest.approx(1000, rel=0.01))
+
+
+@pytest.mark.parametrize(("waiting", "expected"), [(0, "not_compared"), (0.5, "inconclusive")])
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_two_slow_sides_fail_unless_other_programs_took_the_core(in_pairs, waiting, expected):
+    first, pairs = STEADY.sample(1000), STEADY.pairs(1000)
+    for sample in [pair.new for pair in pairs] if in_pairs else [first]:
+        sample.delay_us[0] = 12_000 * waiting  # in one round, as a time slice comes
+        sample.wall_us[0] += sample.delay_us[0]
+    found = judge(STEADY.run(250), [first], pairs).result
+    assert (found.verdict, found.fails) == (expected, not waiting)

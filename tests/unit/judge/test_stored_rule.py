@@ -126,3 +126,12 @@ def test_a_spin_cut_into_equal_time_slices_is_not_improved_and_only_its_work_is_
         sample.wall_us = [sum(pair) for pair in zip(sample.wall_us, sample.delay_us, strict=True)]
     assert (verdict(old, spin), verdict(old, compute)) == ("inconclusive", "improved")
     assert [stored_samples(one) for one in (spin, compute)] == [0, 3]
+
+
+@pytest.mark.parametrize(("same_code", "expected"), [(True, "inconclusive"), (False, "regressed")])
+def test_code_that_has_not_changed_does_not_fail_on_a_busy_machine(same_code, expected):
+    new = exactly(4000, 4000, 4000, 4000)
+    for sample in new:
+        sample.wall_us[0] += 24_000
+        sample.delay_us[0] = 24_000
+    assert verdict(NOISY, new, same_code=same_code) == expected
