@@ -84,7 +84,7 @@ _SURELY_CAUGHT = math.log(1.5)  # the trial seldom shows this rule to catch a sm
 _CLOSE = 0.02  # half of what three processes usually differ by on a shared machine
 _FOLLOWS_A_CLOCK = 0.005  # the trial's spins vary by under 0.004, and its compute by over 0.006
 _STEADY_NOISE = Noise(prior=0.01, weight=4, shared=0.01)  # half of _CLOSE
-_DEVICE_NOISE = Noise(prior=0.005, weight=4, shared=0.005)  # as for pairs; no GPU has tested it
+_DEVICE_NOISE = Noise(prior=0.005, weight=4, shared=0.005)  # as for pairs
 _HOST_NOISE = Noise(prior=0.025, weight=6, shared=0.02)  # the least that a shared machine shows
 
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from pytest_opprof.causes.culprits import Culprit
 from pytest_opprof.causes.diagnosis import diagnose
 from pytest_opprof.count.rows import per_step
 from pytest_opprof.judge.result import Result
@@ -305,5 +306,5 @@ def test_a_new_layout_is_named_in_a_model_that_has_no_line_of_yours(project):
 def test_a_share_of_wall_time_says_so_below_a_devices_busy_time():
     result = Result(test="t", device="cuda", verdict="regressed", metric="time_us", reason="212 us")
     result.time_us, result.wall_us, result.baseline_wall_us = 212, 1700, 1400
-    result.slower_by_us, result.share_explained = 300, 0.08
+    result.slower_by_us, result.culprits = 300, [Culprit(None, Row("aten::item", 16, 24.0))]
     assert explanation(result)[-1].endswith("8% of the +300 us in wall time")
