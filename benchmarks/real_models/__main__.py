@@ -21,7 +21,7 @@ EXPECTED = {
     "test_missing_no_grad": ["grad mode is now on", "no_grad"],
     "test_item": ["syncs 0 -> 120", "aten::item"],
     "test_slower_python": ["into Python", "validate_requests"],
-    "test_retained": ["retained after each step", "aten::layer_norm"],
+    "test_retained": ["each step retains", "aten::layer_norm"],
     "test_graph_break": ["graph break", "print"],
     "test_recompile": ["recompiled: pool"],
     "test_good_cache": ["peak memory", "aten::cat"],  # no gain in time excuses a higher peak

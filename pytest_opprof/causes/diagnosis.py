@@ -175,8 +175,7 @@ def _leak(
         ]
     elif metric == "retained_bytes":
         causes = [
-            f"{format_bytes(size_bytes)} from {pair.row.name}{_where(pair.row)} is retained after "
-            "each step"
+            f"each step retains {format_bytes(size_bytes)} from {pair.row.name}{_where(pair.row)}"
             for pair in culprits[:1]
             if (size_bytes := pair.delta("kept_bytes")) > 0
         ]

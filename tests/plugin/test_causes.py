@@ -163,7 +163,7 @@ def first_lines(run):
         (
             FORWARD,
             "retained",
-            [f"131 kB from aten::tanh in Block.forward at {line_of('.tanh()')} is retained"],
+            [f"each step retains 131 kB from aten::tanh in Block.forward at {line_of('.tanh()')}"],
         ),
         (COMPILED, "break", ["graph break: ", "print", "test_it.py:11"]),
         (COMPILED, "recompile", ["recompiled: activation (test_it.py:8)"]),
