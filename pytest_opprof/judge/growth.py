@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from pytest_opprof.judge import policy
+from pytest_opprof.judge import limits, policy
 from pytest_opprof.judge.evidence import Check, Evidence, Rules
 from pytest_opprof.judge.result import WORST_FIRST, Result
 from pytest_opprof.model.sweeps import FEWEST_SIZES, SWEPT, Growth
@@ -104,15 +104,16 @@ def fit_count(sizes: Sequence[float], values: Sequence[float]) -> Fit:
 def fit_time(sizes: Sequence[float], times_us: Sequence[float]) -> Fit:
     """Its lower bound holds even if each reading is off in the direction that flatters growth."""
     first, last = times_us[0], times_us[-1]
-    estimates, least = [], [_slope(sizes, [first * _TIME_NOISE, last / _TIME_NOISE])]
-    for size, time_us in list(zip(sizes, times_us, strict=True))[1:-1]:
-        three = sizes[0], size, sizes[-1]
-        estimates.append(_power(three, (first, time_us, last)))
-        doubted = first / _TIME_NOISE, time_us * _TIME_NOISE, last / _TIME_NOISE
-        least.append(_power(three, doubted) or 0)
-    has_grown = last > first * _TIME_NOISE**2
-    exponent = (has_grown and estimates[-1]) or _slope(sizes, times_us)
-    return Fit(round(exponent, 1), max(least) - _MARGIN, exponent + _MARGIN)
+    least = _slope(sizes, [first * _TIME_NOISE, last / _TIME_NOISE])
+    exponent = _slope(sizes, times_us)
+    # Taking a constant out magnifies what is left, and a smaller rise may be the machine's.
+    if math.log(last / first) > limits.FAR_PAST_NOISE:
+        three, between = (sizes[0], sizes[-2], sizes[-1]), times_us[-2]
+        exponent = _power(three, (first, between, last)) or exponent
+        for size, time_us in list(zip(sizes, times_us, strict=True))[1:-1]:
+            doubted = first / _TIME_NOISE, time_us * _TIME_NOISE, last / _TIME_NOISE
+            least = max(least, _power((sizes[0], size, sizes[-1]), doubted) or 0)
+    return Fit(round(exponent, 1), min(least, exponent) - _MARGIN, exponent + _MARGIN)
 
 
 def _fit_work(sizes: Sequence[float], works: Sequence[Work], metric: str) -> Fit:
