@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 _FAILING = ("regressed", "over_budget", "not_compared")
-_NOT_COMPARED = ("unmeasured", "new")
+_NO_VERDICT = ("unmeasured", "new")
 
 
 def share(verdicts: list[str], *wanted: str) -> str:
@@ -28,9 +28,9 @@ def rates(by_slowdown: dict[float, list[str]]) -> list[str]:
     )
     return [
         # A test that was never compared could not have raised an alarm.
-        share([verdict for verdict in unchanged if verdict not in _NOT_COMPARED], *_FAILING),
+        share([verdict for verdict in unchanged if verdict not in _NO_VERDICT], *_FAILING),
         share(unchanged, "improved"),
-        share(unchanged, "inconclusive", *_NOT_COMPARED),
+        share(unchanged, "inconclusive", *_NO_VERDICT),
         "; ".join(caught) or "-",
     ]
 

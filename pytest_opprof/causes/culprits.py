@@ -69,7 +69,7 @@ class Culprit(Struct):
             row.arguments for row in (self.old, self.new) if row and (row.path or row.arguments)
         ]
         if len(known) < 2:
-            return []
+            return []  # one side's are unknown
         old, new = known
         names = (name for name in {**new, **old} if old.get(name) != new.get(name))
         return [_describe_argument(name, old.get(name), new.get(name)) for name in names]

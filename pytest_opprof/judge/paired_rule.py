@@ -21,7 +21,7 @@ from pytest_opprof.judge.estimators import (
 from pytest_opprof.judge.evidence import Evidence, Rules
 from pytest_opprof.judge.result import Verdict
 from pytest_opprof.judge.rule import Interval, classify, paying_for_looks
-from pytest_opprof.judge.stored_rule import was_busy
+from pytest_opprof.judge.stored_rule import machine_was_busy
 from pytest_opprof.model.timing import Pair, is_busy_time, median_us, steps_us
 from pytest_opprof.model.units import format_us, plural
 
@@ -134,7 +134,7 @@ def _unless_slower_outside(evidence: Evidence, found: Comparison) -> Comparison:
     )
     far = math.log(fastest_us / stored_us) > max(limits.FAR_PAST_NOISE, math.log1p(found.tolerance))
     # A short turn seldom loses its core, so the first process shows the load better.
-    is_loaded = was_busy(evidence.record.samples) or was_busy(found.new + found.old)
+    is_loaded = machine_was_busy(evidence.record.samples) or machine_was_busy(found.new + found.old)
     is_noise = is_loaded and not is_busy_time(stored[0], metric)
     verdict: Verdict = "not_compared" if far and not is_noise else "inconclusive"
     return replace(

@@ -34,7 +34,7 @@ _PUNCTUAL = 0.0025  # only a clock brings a third of the steps this close togeth
 _STEADIER = 0.75  # of the spread; taking out the wait halves that of a step that only computes
 
 
-def was_busy(samples: Sequence[Timing]) -> bool:
+def machine_was_busy(samples: Sequence[Timing]) -> bool:
     """Other programs took the core. They take its caches too, and no wait accounts for that."""
     waited_us = sum(sum(sample.delay_us) for sample in samples)
     return waited_us > _CONTENDED_SHARE * sum(sum(sample.wall_us) for sample in samples)
@@ -120,7 +120,7 @@ def compare_samples(
         excused = replace(found, verdict="inconclusive", log_interval=in_doubt)
         if in_one_job and waiting_may_explain(new, old):
             return replace(excused, remark=f"; {BUSIER_MACHINE}")
-        if evidence.same_code and not in_one_job and was_busy(new):
+        if evidence.same_code and not in_one_job and machine_was_busy(new):
             return replace(excused, remark=f"; {_ONLY_THE_LOAD_DIFFERS}")
 
     fastest = [_fastest_ratio(sample, old, metric) for sample in new]
