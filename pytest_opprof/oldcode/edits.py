@@ -72,4 +72,4 @@ def _statements(function: _Function) -> range:
 def _meaning(function: _Function) -> list[str]:
     """Without comments, docstring, annotations and layout."""
     defaults = filter(None, (*function.args.defaults, *function.args.kw_defaults))
-    return [ast.dump(a_s_t) for a_s_t in (*function.decorator_list, *defaults, *_body(function))]
+    return [ast.dump(node) for node in (*function.decorator_list, *defaults, *_body(function))]

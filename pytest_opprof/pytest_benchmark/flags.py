@@ -30,7 +30,7 @@ _REFUSED = {
 _MARKER_ARGUMENTS = {
     "group",
     "disable_gc",
-    *(ignored_value.replace("-", "_") for ignored_value in _IGNORED_VALUES),
+    *(flag.replace("-", "_") for flag in _IGNORED_VALUES),
 }
 _USUAL_TIMER = "time.perf_counter"  # pytest-benchmark's default, which is our clock too
 
@@ -38,16 +38,10 @@ _USUAL_TIMER = "time.perf_counter"  # pytest-benchmark's default, which is our c
 def find_original(config: pytest.Config) -> ModuleType | None:
     """pytest-benchmark's own plugin, under whatever name it was loaded."""
     modules = (
-        module_type
-        for module_type in config.pluginmanager.get_plugins()
-        if isinstance(module_type, ModuleType)
+        plugin for plugin in config.pluginmanager.get_plugins() if isinstance(plugin, ModuleType)
     )
     return next(
-        (
-            module_type
-            for module_type in modules
-            if module_type.__name__ == "pytest_benchmark.plugin"
-        ),
+        (plugin for plugin in modules if plugin.__name__ == "pytest_benchmark.plugin"),
         None,
     )
 

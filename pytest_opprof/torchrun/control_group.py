@@ -63,9 +63,7 @@ class ControlGroup:
                     store.delete_key(f"{number - 1} {key}")
                 store.set(f"{number} complete", "")
             waited_s = self._wait(f"{number} complete", patience_s)
-            lines = dict(
-                splitline.split(b" ", 1) for splitline in store.get(f"{number} lines").splitlines()
-            )
+            lines = dict(line.split(b" ", 1) for line in store.get(f"{number} lines").splitlines())
             if missing := [rank for rank in range(self.size) if b"%d" % rank not in lines]:
                 self.watchdog.declare_dead_or(
                     f"rank {self.rank} {why_waiting}, and waited {waited_s:.0f} s for "

@@ -38,20 +38,12 @@ class _Redirect:
         if "." in name and name.partition(".")[0] not in self._redirected:
             return None
         finders = (
-            meta_path_finder_protocol
-            for meta_path_finder_protocol in sys.meta_path
-            if meta_path_finder_protocol is not self
-            and hasattr(meta_path_finder_protocol, "find_spec")
+            finder
+            for finder in sys.meta_path
+            if finder is not self and hasattr(finder, "find_spec")
         )
         spec = next(
-            filter(
-                None,
-                (
-                    meta_path_finder_protocol.find_spec(name, path, target)
-                    for meta_path_finder_protocol in finders
-                ),
-            ),
-            None,
+            filter(None, (finder.find_spec(name, path, target) for finder in finders)), None
         )
         if spec is None or not (spec.has_location and spec.origin):
             if spec and (folders := list(spec.submodule_search_locations or ())):

@@ -49,9 +49,9 @@ def _candidates() -> Iterator[object]:
     gc.collect()
     # By type(), since isinstance would wake lazy proxies.
     return (
-        get_object
-        for get_object in gc.get_objects()
-        if issubclass(type(get_object), (*_CONTAINERS, torch.Tensor))
+        tracked
+        for tracked in gc.get_objects()
+        if issubclass(type(tracked), (*_CONTAINERS, torch.Tensor))
     )
 
 
@@ -68,9 +68,9 @@ def _names(leaks: list[object], number: int, code: UserCode) -> list[str]:
     """The nearest attributes or variables from which the leak can be reached."""
     level, ours = [leaks[number]], {id(leaks)}
     modules = {
-        id(vars(module_type)): module_type
-        for module_type in list(sys.modules.values())
-        if type(module_type) is ModuleType
+        id(vars(module)): module
+        for module in list(sys.modules.values())
+        if type(module) is ModuleType
     }
     keys: dict[int, str] = {}  # for a dict, the key under which it leads to the leak
     for _ in range(_MOST_LEVELS):

@@ -116,9 +116,7 @@ def marking_collectives() -> Iterator[None]:
 
 
 def _mark(kind: str, operator: Any, keys: Any, *args: Any) -> Any:
-    boxed = next(
-        script_object for script_object in args if isinstance(script_object, torch.ScriptObject)
-    )
+    boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
     group, sides = dist.ProcessGroup.unbox(boxed), [list(_tensors(arg)) for arg in args]
     # The larger side, as nccl-tests has it: all that is gathered, or all that is scattered.
     size_bytes = max(sum(tensor.nbytes for tensor in side) for side in sides) * (kind != "barrier")

@@ -40,12 +40,7 @@ def _read(path: Path, chunks: Iterator[bytes], lanes: Sequence[str]) -> Trace:
         found = collect_rows(RowStream(chunks))
         found.path = path
         dialect = next(
-            (
-                module_type
-                for module_type in (ascend, pypto, kineto)
-                if module_type.recognises(found)
-            ),
-            None,
+            (reader for reader in (ascend, pypto, kineto) if reader.recognises(found)), None
         )
         if dialect is None and not lanes and xprof.recognises(found):
             dialect = xprof
